@@ -142,7 +142,7 @@ pub fn measure(goals: &mut Goals) -> Result<()> {
     for (running, queued) in LOADS {
         let one_more = |count| (count < running + queued).then_some(count + 1);
         together(|| {
-            while (submitted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)).is_ok() {
+            while (submitted.try_update(Ordering::Relaxed, Ordering::Relaxed, one_more)).is_ok() {
                 agent.submit(&["/bin/sleep", "3600"])?;
             }
             Ok(())
