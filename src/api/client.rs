@@ -45,10 +45,15 @@ impl Request {
     pub fn post_with(path: &str, body: &impl Serialize, headers: &[(&str, &str)]) -> Result<Self> {
         let body = serde_json::to_vec(body)?;
         let upgrading = headers.iter().any(|(name, _)| *name == "upgrade");
-        let connection = if upgrading { "upgrade" } else { "close" };
-        let mut bytes =
-            format!("POST /v1/{path} HTTP/1.1\r\nhost: nodeward\r\nconnection: {connection}\r\n")
-                .into_bytes();
+        // As in `get`. Only HTTP/1.1 has upgrades.
+        let (version, connection) = match upgrading {
+            true => ("1.1", "upgrade"),
+            false => ("1.0", "close"),
+        };
+        let mut bytes = format!(
+            "POST /v1/{path} HTTP/{version}\r\nhost: nodeward\r\nconnection: {connection}\r\n"
+        )
+        .into_bytes();
         for (name, value) in headers {
             write!(bytes, "{name}: {value}\r\n")?;
         }

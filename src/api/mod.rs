@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use serve::{bind, serve};
 
+use crate::container::ContainerId;
 use crate::units::{Size, Span};
 
 /// Twice what Linux usually allows a command and its environment.
@@ -45,6 +46,13 @@ pub struct KillBody {
     pub signal: Option<i32>,
     /// Answer when the container has ended, or after this long.
     pub wait: Option<Span>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
+#[serde(default, deny_unknown_fields)]
+pub struct WaitBody {
+    pub ids: Vec<ContainerId>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
 use axum::{Extension, Json, Router};
+use futures_util::stream::FuturesUnordered;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
@@ -17,7 +18,7 @@ use super::extract::{Answer, Failure, JsonBody, Params, invalid};
 use super::serve::Peer;
 use super::{
     ATTACH_INPUT, ATTACH_PIPES, ATTACH_TTY, DrainBody, FINISHED_HEADER, ID_HEADER, KillBody,
-    LENGTH_HEADER, OFFSET_HEADER, TOKEN_HEADER,
+    LENGTH_HEADER, OFFSET_HEADER, TOKEN_HEADER, WaitBody,
 };
 use crate::container::{ContainerId, ContainerSpec};
 use crate::executor::logs::Stream;
@@ -59,6 +60,7 @@ pub(super) fn all() -> Vec<Route> {
         get("/v1/containers/{id}/logs/{stream}", logs),
         get("/v1/containers/{id}/wait", wait),
         post("/v1/containers/{id}/kill", kill),
+        post("/v1/wait", wait_for_all),
         bulky(get("/v1/ps", ps)),
         bulky(get("/v1/top", top)),
         get("/v1/events", events),
@@ -86,6 +88,7 @@ pub(super) fn all() -> Vec<Route> {
     logs,
     wait,
     kill,
+    wait_for_all,
     ps,
     top,
     events,
@@ -438,6 +441,29 @@ async fn wait(
     Ok(Json(node.container(caller, &id)?))
 }
 
+/// Waits for several containers to end.
+#[cfg_attr(test, utoipa::path(
+    post, path = "/v1/wait", request_body = WaitBody,
+    responses((status = 200, description = "One on each line, as each ends", body = ContainerView, content_type = "application/x-ndjson")),
+))]
+async fn wait_for_all(
+    State(node): Shared,
+    caller: Caller,
+    JsonBody(body): JsonBody<WaitBody>,
+) -> Answer<Response> {
+    body.ids.iter().try_for_each(|id| node.job(id).map(drop))?;
+    let line = |id| {
+        let node = node.clone();
+        async move {
+            node.wait(&id).await?;
+            anyhow::Ok(serde_json::to_string(&node.container(caller, &id)?)? + "\n")
+        }
+    };
+    let lines = FuturesUnordered::from_iter(body.ids.into_iter().map(line));
+    let kind = [(header::CONTENT_TYPE, "application/x-ndjson")];
+    Ok((kind, Body::from_stream(lines)).into_response())
+}
+
 /// Cancels, stops or signals a container.
 #[cfg_attr(test, utoipa::path(
     post, path = "/v1/containers/{id}/kill", params(("id" = ContainerId, Path)), request_body = Option<KillBody>,
@@ -463,7 +489,7 @@ async fn kill(
             )));
         }
         Some(signal)
-            if !crate::node::ends_a_process(signal)
+            if !crate::container::ends_a_process(signal)
                 || (job.admitted.is_some() && job.ending.is_none()) =>
         {
             node.signal(&id, signal)?
@@ -473,6 +499,9 @@ async fn kill(
     if job.admitted.is_none() || job.retries > 0 {
         // A cancelled job must not come back after a power cut.
         node.store().sync().await?;
+    }
+    if caller.uid != job.uid {
+        node.cap_grace(&id);
     }
     if let Some(patience) = body.wait {
         let _ = tokio::time::timeout(patience.0, node.wait(&id)).await;

@@ -14,14 +14,15 @@ use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::output::{self, ReaderGone, say};
-use super::terminal::{self, Terminal};
+use super::terminal::{self, Terminal, status_after};
 use super::{logs, wait};
 use crate::api::client::{Agent, Request};
 use crate::api::{ATTACH_INPUT, ATTACH_PIPES, ATTACH_TTY, ID_HEADER, KillBody, TOKEN_HEADER};
-use crate::container::{ContainerId, ContainerSpec, Ending, OWN_FAILURE, Reason, status};
+use crate::container::{
+    ContainerId, ContainerSpec, Ending, OWN_FAILURE, Reason, ends_a_process, status,
+};
 use crate::executor::logs::Stream;
 use crate::executor::protocol::{Command, Event, Hello};
-use crate::node::ends_a_process;
 use crate::wire::{Channel, MESSAGE};
 
 const PASSED_ON: [Signal; 5] = [
@@ -37,18 +38,24 @@ const ATTACHED: u16 = 101;
 /// The statuses which say that the last attempt was the job's end. With 404 its record has expired.
 const NO_OTHER_ATTEMPT: [u16; 2] = [404, 410];
 
-/// How the thread that waits for signals reaches the job.
+/// How the threads that wait for signals and for typed input reach the job.
 #[derive(Default)]
 struct Reach {
     id: Option<ContainerId>,
-    monitor: Option<UnixStream>,
+    /// While the job is queued, commands wait in this socket for its monitor.
+    connection: Option<UnixStream>,
+    has_started: bool,
+    /// Whether there is a monitor to ask. If not, the job gets all that is typed.
+    finds_readers: bool,
+    /// The answer to the last [`Command::FindReader`].
+    has_reader: Option<bool>,
     last_signal: Option<Signal>,
 }
 
 #[derive(Default)]
 struct Shared {
     reach: Mutex<Reach>,
-    id_known: Condvar,
+    changed: Condvar,
 }
 
 impl Shared {
@@ -59,18 +66,48 @@ impl Shared {
     fn command(&self, command: Command) -> bool {
         let reach = self.reach();
         reach
-            .monitor
+            .connection
             .as_ref()
             .is_some_and(|socket| Channel::new(socket).send(&command).is_ok())
     }
 
+    fn update(&self, change: impl FnOnce(&mut Reach)) {
+        change(&mut self.reach());
+        self.changed.notify_all();
+    }
+
+    /// Whether the job waits to read this pipe. While the job is queued, so does the answer.
+    fn is_reading(&self, pipe: u64) -> bool {
+        let wait_while = |is_pending: fn(&mut Reach) -> bool| {
+            let reach = self.changed.wait_while(self.reach(), is_pending);
+            reach.unwrap_or_else(PoisonError::into_inner)
+        };
+        {
+            let mut reach = wait_while(|reach| !reach.has_started);
+            if !reach.finds_readers {
+                return true;
+            }
+            reach.has_reader = None;
+        }
+        self.command(Command::FindReader { pipe })
+            && wait_while(|reach| reach.has_reader.is_none()).has_reader == Some(true)
+    }
+
+    /// Ctrl-Z stops the job with us, and `fg` or `bg` lets both go on.
+    fn suspend(&self) {
+        self.command(Command::Suspend);
+        crate::sys::raise(Signal::SIGTSTP);
+        self.command(Command::Resume);
+    }
+
     fn pass_on(&self, signal: Signal, agent: &Agent) {
         self.reach().last_signal = Some(signal);
-        if self.command(Command::Signal(signal as i32)) {
+        let has_started = self.reach().has_started;
+        if has_started && self.command(Command::Signal(signal as i32)) {
             return;
         }
         let known = self
-            .id_known
+            .changed
             .wait_timeout_while(self.reach(), ID_PATIENCE, |reach| reach.id.is_none());
         let id = known.unwrap_or_else(PoisonError::into_inner).0.id.clone();
         let body = KillBody {
@@ -82,7 +119,7 @@ impl Shared {
             .and_then(|id| agent.send(&Request::post(&format!("containers/{id}/kill"), &body)?));
         if let Err(error) = sent {
             say(format_args!("the job may go on: {error:#}"));
-            std::process::exit(128 + signal as i32);
+            std::process::exit(status_after(Some(signal as i32), 128 + signal as i32));
         }
     }
 }
@@ -128,11 +165,16 @@ struct Session {
     failure: Option<anyhow::Error>,
 }
 
-/// How a job ended: the reason, the exit code and the message.
-type Outcome = (Reason, Option<i32>, Option<String>);
+/// How a job ended: the reason, the exit code, the signal and the message.
+type Outcome = (Reason, Option<i32>, Option<i32>, Option<String>);
 
 fn outcome(ending: Ending) -> Outcome {
-    (ending.reason, ending.exit_code, ending.message)
+    (
+        ending.reason,
+        ending.exit_code,
+        ending.signal,
+        ending.message,
+    )
 }
 
 fn is_empty(input: &OwnedFd) -> bool {
@@ -142,7 +184,7 @@ fn is_empty(input: &OwnedFd) -> bool {
 pub fn submit(agent: Agent, spec: &ContainerSpec, token: &str, tty: bool) -> Result<i32> {
     let mut handled: SigSet = PASSED_ON.into_iter().collect();
     // With TTIN blocked, reading the terminal from the background fails and does not stop us.
-    handled.extend([Signal::SIGWINCH, Signal::SIGTTIN]);
+    handled.extend([Signal::SIGWINCH, Signal::SIGTSTP, Signal::SIGTTIN]);
     handled.thread_block()?;
     let mut session = Session::open(spec, tty)?;
     session.pass_on_signals(handled, agent.clone());
@@ -153,8 +195,7 @@ pub fn submit(agent: Agent, spec: &ContainerSpec, token: &str, tty: bool) -> Res
     let id: ContainerId = response
         .header(ID_HEADER)
         .context("the agent's answer has no job id")?;
-    session.shared.reach().id = Some(id.clone());
-    session.shared.id_known.notify_all();
+    session.shared.update(|reach| reach.id = Some(id.clone()));
 
     let outcome = session.follow(&agent.patiently(), &id, response.into_channel())?;
     Ok(session.close(&id, outcome))
@@ -162,17 +203,24 @@ pub fn submit(agent: Agent, spec: &ContainerSpec, token: &str, tty: bool) -> Res
 
 impl Session {
     fn open(spec: &ContainerSpec, tty: bool) -> Result<Self> {
+        let shared = Arc::<Shared>::default();
         let (terminal, input) = match (tty, io::stdin().is_terminal()) {
             (true, _) => Terminal::open(spec.user.as_deref())
                 .map(|(terminal, jobs_end)| (Some(terminal), jobs_end))?,
             // Not the terminal itself, or a job that outlived us would go on reading from it.
-            (false, true) => (None, terminal::piped_input()?),
+            (false, true) => {
+                let shared = shared.clone();
+                (
+                    None,
+                    terminal::piped_input(move |pipe| shared.is_reading(pipe))?,
+                )
+            }
             (false, false) => (None, io::stdin().as_fd().try_clone_to_owned()?),
         };
         let identity =
             |fd: BorrowedFd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
         Ok(Self {
-            shared: Arc::default(),
+            shared,
             protocol: match tty {
                 true => ATTACH_TTY,
                 false if io::stdin().is_terminal() || is_empty(&input) => ATTACH_PIPES,
@@ -202,6 +250,7 @@ impl Session {
             while let Ok(signal) = handled.wait() {
                 match signal {
                     Signal::SIGWINCH => resizer.iter().for_each(|resize| resize()),
+                    Signal::SIGTSTP => shared.suspend(),
                     Signal::SIGTTIN => {}
                     _ => shared.pass_on(signal, &agent),
                 }
@@ -214,7 +263,9 @@ impl Session {
         let mut ended = 0;
         loop {
             let mut ending = self.relay(channel, id)?;
-            self.shared.reach().monitor = None;
+            self.shared.update(|reach| {
+                (reach.connection, reach.has_started, reach.has_reader) = (None, false, Some(false))
+            });
             if let Some(last) = &mut ending {
                 if !self.could_go_on(agent, id, last)? {
                     return Ok(outcome(last.clone()));
@@ -268,6 +319,10 @@ impl Session {
     }
 
     fn follow_logs(&mut self, agent: &Agent, id: &ContainerId) -> Result<Outcome> {
+        if self.input.is_none() {
+            // The job has our pipe, and its monitor is gone.
+            (self.shared).update(|reach| (reach.has_started, reach.finds_readers) = (true, false));
+        }
         let unread = self.input.take().is_some_and(|input| !is_empty(&input));
         if unread && self.protocol == ATTACH_PIPES {
             let lost = anyhow!("job {id} started while `run` was away, and did not get its input");
@@ -278,19 +333,19 @@ impl Session {
         Ok((
             job.reason.unwrap_or(Reason::Lost),
             job.exit_code,
+            job.signal,
             job.message,
         ))
     }
 
     /// Says what there is to say of the job's end, and returns our exit status.
-    fn close(self, id: &ContainerId, (reason, exit_code, message): Outcome) -> i32 {
+    fn close(self, id: &ContainerId, (reason, exit_code, signal, message): Outcome) -> i32 {
         if let Some(terminal) = self.terminal {
             terminal.close();
         }
-        if let (Reason::Killed, None, Some(signal)) =
-            (reason, exit_code, self.shared.reach().last_signal)
-        {
-            return 128 + signal as i32;
+        let passed_on = self.shared.reach().last_signal.map(|signal| signal as i32);
+        if let (Reason::Killed, None, Some(signal)) = (reason, exit_code, passed_on) {
+            return status_after(passed_on, 128 + signal);
         }
         message
             .or((reason == Reason::Killed).then(|| format!("job {id} was killed")))
@@ -301,7 +356,8 @@ impl Session {
                 say(format_args!("{error:#}; see `nodeward logs {id}`"));
                 if status == 0 { OWN_FAILURE } else { status }
             }
-            (None, status) => status,
+            (None, status) if reason == Reason::Killed => status_after(passed_on, status),
+            (None, status) => status_after(signal, status),
         }
     }
 
@@ -310,6 +366,7 @@ impl Session {
         if let Some(input) = &self.input {
             let _ = channel.send_with(&self.hello, &[input.as_fd()]);
         }
+        self.shared.reach().connection = Some(channel.stream().try_clone()?);
         loop {
             let frame = channel.take_frame(|kind, body| match kind {
                 MESSAGE => serde_json::from_slice::<Event>(body).ok(),
@@ -330,11 +387,16 @@ impl Session {
                 Some(Some(Event::Waiting(reason))) => {
                     say(format_args!("job {id} is queued: {reason}"))
                 }
-                Some(Some(Event::Started(_))) => {
+                Some(Some(Event::Started(started))) => {
                     self.pipes = [channel.take_descriptor(), channel.take_descriptor()];
-                    self.shared.reach().monitor = Some(channel.stream().try_clone()?);
+                    self.shared.update(|reach| {
+                        (reach.has_started, reach.finds_readers) = (true, started.finds_readers)
+                    });
                     self.input = None;
                     self.terminal.as_mut().map(Terminal::begin).transpose()?;
+                }
+                Some(Some(Event::Reader(found))) => {
+                    self.shared.update(|reach| reach.has_reader = Some(found))
                 }
                 Some(_) => {}
                 None => match channel.fill() {

@@ -48,5 +48,8 @@ pub fn main(args: Args, config: Option<&Path>) -> Result<i32> {
         file.write_all(json.as_bytes())
             .with_context(|| cannot_write(&path))?;
     }
-    Ok(ending.status())
+    Ok(super::terminal::status_after(
+        ending.signal,
+        ending.status(),
+    ))
 }

@@ -17,7 +17,7 @@ const PATIENCE: Span = Span::secs(10);
 pub struct Args {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<ContainerId>,
-    /// Send only this signal to the command's process group, and do not wait
+    /// Send only this signal, and do not wait: TERM to every process, any other to the command's group
     #[arg(long, short, value_parser = signal)]
     signal: Option<Signal>,
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::output::{say, write_all};
 use crate::api::client::{Agent, Request};
 use crate::api::{FINISHED_HEADER, LENGTH_HEADER, OFFSET_HEADER};
-use crate::container::ContainerId;
+use crate::container::{ContainerId, Reason};
 use crate::executor::logs::Stream;
 use crate::units::Size;
 
@@ -21,7 +21,15 @@ pub struct Args {
 }
 
 pub fn main(args: Args, config: Option<&Path>) -> Result<()> {
-    copy(&Agent::find(config)?, &args.id, [0; 2], args.follow)
+    let agent = Agent::find(config)?;
+    copy(&agent, &args.id, [0; 2], args.follow)?;
+    // The log has nothing of a failed launch or a kill. The record may have expired by now.
+    if let Ok(job) = super::show::fetch(&agent, &args.id)
+        && (job.message.is_some() || job.reason.is_some_and(|it| it != Reason::Exited))
+    {
+        say(super::wait::describe_end(&job));
+    }
+    Ok(())
 }
 
 pub fn sink(stream: Stream) -> BorrowedFd<'static> {

@@ -9,17 +9,30 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags};
 use rustix::termios::{self, OptionalActions, Termios};
 
 use super::output::write_all;
 use crate::executor::users::Identity;
 
 const END_OF_FILE_KEY: u8 = 4;
+/// The longest that typed input waits after the job has begun to read.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// Copies standard input to `to` until either ends.
-fn feed(to: impl AsFd) {
+/// Returns `status`, unless Ctrl-C's `signal` ended the job. Then it ends this process too, because a
+/// shell leaves a loop or a script only for a command that died of the signal.
+pub fn status_after(signal: Option<i32>, status: i32) -> i32 {
+    if signal == Some(libc::SIGINT) {
+        crate::sys::raise(nix::sys::signal::SIGINT);
+    }
+    status
+}
+
+/// Copies standard input to `to` until either ends. `await_turn` returns when the next read is due.
+fn feed(to: impl AsFd, await_turn: impl Fn()) {
     let mut buffer = [0; 4096];
     loop {
+        await_turn();
         match rustix::io::read(io::stdin(), &mut buffer) {
             Ok(count @ 1..) if write_all(&to, &buffer[..count]).is_ok() => {}
             // We are in the background, and nothing says when that changes.
@@ -31,10 +44,24 @@ fn feed(to: impl AsFd) {
     }
 }
 
-/// A pipe that carries what is typed.
-pub fn piped_input() -> Result<OwnedFd> {
+/// A pipe that carries what is typed, while `is_reading` says of its inode number that the job waits for
+/// that. All else stays in the terminal, for the shell.
+pub fn piped_input(is_reading: impl Fn(u64) -> bool + Send + 'static) -> Result<OwnedFd> {
     let (reader, writer) = io::pipe()?;
-    std::thread::spawn(move || feed(writer));
+    let pipe = rustix::fs::fstat(&reader)?.st_ino;
+    let await_reader = move || {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let typed = PollFd::from_borrowed_fd(rustix::stdio::stdin(), PollFlags::IN);
+            let _ = rustix::event::poll(&mut [typed], None);
+            if is_reading(pipe) {
+                return;
+            }
+            std::thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    };
+    std::thread::spawn(move || feed(writer, await_reader));
     Ok(reader.into())
 }
 
@@ -82,7 +109,7 @@ impl Terminal {
         }
         let master = self.master.clone();
         std::thread::spawn(move || {
-            feed(&master);
+            feed(&master, || {});
             // The first ends a line that had no newline.
             let _ = write_all(&master, &[END_OF_FILE_KEY; 2]);
         });

@@ -171,6 +171,12 @@ pub fn status(reason: Reason, exit_code: Option<i32>) -> i32 {
     })
 }
 
+/// Whether whoever sends `signal` to a job means to end it.
+pub fn ends_a_process(signal: i32) -> bool {
+    use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+    [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM].contains(&signal)
+}
+
 impl OomKill {
     pub fn describe(&self, peak_bytes: Option<u64>) -> String {
         let limit = self.limit_bytes.map(|bytes| format!(" of {}", Size(bytes)));

@@ -10,6 +10,9 @@ use crate::labels::Expression;
 use crate::pools::PoolName;
 use crate::units::{Size, Span, Vcores};
 
+/// The most of a job's grace that counts when it is stopped against its owner's will, unless its pool gives more.
+pub const GRACE_CAP: Span = Span::secs(30);
+
 /// What to run and under which limits. Every front end builds one of these.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(utoipa::ToSchema))]

@@ -24,7 +24,12 @@ use crate::hardware::probe;
 use crate::wire::Channel;
 
 /// The signals that a terminal sends to its whole foreground process group.
-const FROM_TERMINAL: [Signal; 3] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGWINCH];
+const FROM_TERMINAL: [Signal; 4] = [
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTSTP,
+    Signal::SIGWINCH,
+];
 const OTHERS: [Signal; 4] = [
     Signal::SIGHUP,
     Signal::SIGTERM,
@@ -92,6 +97,7 @@ pub fn exec(
                 needs_client: false,
                 branches: Vec::new(),
                 attempt: 0,
+                time_limit_grace: None,
             },
             source: Source::Exec {
                 identity: identity.clone(),
@@ -141,8 +147,17 @@ fn attend(mut monitor: Channel, signals: &SignalFd, shares_group: bool) -> Resul
             let number = signal.ssi_signo as i32;
             let typed = signal.ssi_code == libc::SI_KERNEL
                 && FROM_TERMINAL.iter().any(|s| *s as i32 == number);
-            if !(typed && started && shares_group) {
-                let _ = monitor.send(&Command::Signal(number));
+            let has_it = typed && started && shares_group;
+            let mut send = |command| drop(monitor.send(&command));
+            match (number, has_it) {
+                (libc::SIGTSTP, true) => crate::sys::raise(Signal::SIGTSTP),
+                (libc::SIGTSTP, false) => {
+                    send(Command::Suspend);
+                    crate::sys::raise(Signal::SIGTSTP);
+                    send(Command::Resume);
+                }
+                (_, true) => send(Command::Typed(number)),
+                (_, false) => send(Command::Signal(number)),
             }
         }
     }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::SigSet;
 use rustix::pipe::PipeFlags;
 
+use super::environment::Assigned;
 use super::grants::{self, Holding};
 use super::logs::Stream;
 use super::monitor::{Container, Main, Monitor, Peers, monotonic_ms, remove_when_empty};
@@ -21,7 +22,7 @@ use super::state::{EXECS, LIVE, RECORDS};
 use super::streams::{Client, pipe_name};
 use super::tree::Tree;
 use super::users::{Identity, Rules};
-use crate::container::{ContainerSpec, Ending, Reason};
+use crate::container::{ContainerSpec, Ending, Reason, Service};
 use crate::folder::Folder;
 use crate::grant::{Grant, Stock, Wish};
 use crate::units::now_ms;
@@ -254,28 +255,23 @@ impl Launch<'_> {
             grant,
             started_at_ms: now_ms(),
             started_monotonic_ms: monotonic_ms(),
+            time_limit_grace: self.order.time_limit_grace,
         };
         record.append(&Entry::Made(made.clone()))?;
 
-        let pinned = spec.limits.pin.then(|| spec.limits.vcores.as_f64());
-        let threads = pinned
-            .or(tree.capacity.cpu_share(&spec.limits))
-            .unwrap_or(tree.capacity.cpu_limit_cores)
-            .ceil();
-        let mut start = Start {
+        let start = Start {
             spec,
             identity: identity.as_ref(),
             setting,
-            variables: vec![
-                ("NODEWARD_CONTAINER_ID", id.to_string()),
-                ("CUDA_VISIBLE_DEVICES", made.grant.gpu_uuids().join(",")),
-            ],
-            hints: vec![("OMP_NUM_THREADS", threads.to_string())],
+            assigned: Assigned {
+                id: id.to_string(),
+                gpus: made.grant.gpu_uuids().join(","),
+                // The NodeManager sets no number of threads, and many applications ask for no vcores.
+                threads: (made.service == Service::Local)
+                    .then(|| spec.limits.vcores.as_f64().ceil() as u64),
+                scratch,
+            },
         };
-        if let Some(dir) = scratch {
-            start.hints.push(("TMPDIR", dir.clone()));
-            start.variables.push(("NODEWARD_SCRATCH", dir));
-        }
         let spawn = || {
             let cgroups = tree.equip(&made, service)?;
             let oom = tree.watch_memory(&made.cgroup)?;

@@ -101,7 +101,7 @@ impl LogWriter {
     }
 }
 
-/// Reads up to `most` bytes of a log at `offset`, or from the oldest that is kept if that is later.
+/// Reads up to `most` bytes of a log at `offset`, or from the oldest whole line that is kept if that is later.
 /// Returns where they start, and the bytes.
 pub fn read(
     folder: &Folder,
@@ -127,7 +127,12 @@ pub fn read(
         file.read_exact_at(&mut bytes, start)?;
         // If the monitor cut here meanwhile, what we read has turned to zeros.
         if kept_from(start) == start {
-            return Ok((start, bytes));
+            // The cut falls on a block boundary, so what follows it is only the end of a line.
+            let is_cut = start > offset;
+            let line_end = || bytes.iter().position(|&byte| byte == b'\n');
+            let torn = is_cut.then(line_end).flatten().map_or(0, |end| end + 1);
+            bytes.drain(..torn);
+            return Ok((start + torn as u64, bytes));
         }
     }
 }
@@ -151,6 +156,7 @@ mod tests {
         }
         let (start, kept) = read(&folder, &id, Stream::Stdout, 0, usize::MAX).unwrap();
         assert!(kept == output[start as usize..]);
+        assert_eq!(output[start as usize - 1], b'\n');
         assert!(
             (limit * 3 / 4..=limit).contains(&(kept.len() as u64)),
             "{}",

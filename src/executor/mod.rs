@@ -5,6 +5,7 @@
 
 pub mod app_dirs;
 mod child;
+mod environment;
 mod equip;
 mod exec;
 mod faults;

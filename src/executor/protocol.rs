@@ -81,6 +81,9 @@ pub struct Order {
     /// How many times the job has run before. Each attempt is an order of its own.
     #[serde(default)]
     pub attempt: u32,
+    /// The grace at the time limit, where a pool's `max-time` leaves less than the job asked for.
+    #[serde(default)]
+    pub time_limit_grace: Option<crate::units::Span>,
 }
 
 /// What an attached `run` says first, with the job's standard input as a descriptor.
@@ -98,10 +101,19 @@ pub struct Hello {
 pub enum Command {
     /// TERM, the grace period, then KILL.
     Stop,
-    /// The same with this grace period, to make room for another job.
+    /// The same with this grace period, to make room for another job. After a `Stop`, it only shortens the grace.
     Preempt(crate::units::Span),
-    /// Signal the command's process group.
+    /// Send TERM to every process, or another signal to the command's process group.
     Signal(i32),
+    /// The terminal has sent the command this signal itself.
+    Typed(i32),
+    /// Stop every process, until `Resume` or until the sender is gone.
+    Suspend,
+    Resume,
+    /// Answer `run` with an [`Event::Reader`] for the pipe that has this inode number.
+    FindReader {
+        pipe: u64,
+    },
     /// Send [`Event::Output`] once the two logs together are longer than this.
     WatchOutput(u64),
     /// Nobody reads this stream any more: let the command have its SIGPIPE.
@@ -121,6 +133,8 @@ pub enum Event {
     Started(Started),
     Output,
     Measured(Gauges),
+    /// Whether a process of the job waits to read the pipe.
+    Reader(bool),
     /// The container is being stopped, or cleared of what its command left behind.
     Stopping,
     Ended(Ending),
@@ -136,4 +150,7 @@ pub struct Started {
     pub pid: i32,
     pub cgroup: Cgroup,
     pub started_at_ms: u64,
+    /// Whether the monitor knows [`Command::FindReader`].
+    #[serde(default)]
+    pub finds_readers: bool,
 }

@@ -29,6 +29,9 @@ pub struct Made {
     pub started_at_ms: u64,
     /// The monotonic clock at the start, from which the time limit counts.
     pub started_monotonic_ms: u64,
+    /// From the order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_limit_grace: Option<crate::units::Span>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 use rustix::process::{Rlimit as Bounds, getrlimit, setrlimit};
 
+use super::environment::Assigned;
 use super::users::Identity;
 use crate::container::{ContainerSpec, OWN_FAILURE, Rlimit, Text};
 
@@ -32,10 +33,7 @@ pub(super) struct Start<'a> {
     pub spec: &'a ContainerSpec,
     pub identity: Option<&'a Identity>,
     pub setting: Setting,
-    /// Replace any of the same name in the spec.
-    pub variables: Vec<(&'static str, String)>,
-    /// Fill in for any that the spec lacks.
-    pub hints: Vec<(&'static str, String)>,
+    pub assigned: Assigned,
 }
 
 impl Start<'_> {
@@ -152,13 +150,12 @@ impl Start<'_> {
             Some(env) => env.get(name).map(|value| value.0.clone()),
             None => std::env::var_os(name),
         };
-        command.envs(
-            self.hints
-                .iter()
-                .filter(|(name, _)| value(name).is_none())
-                .cloned(),
-        );
-        command.envs(self.variables.iter().cloned());
+        for (name, new) in self.assigned.changes(value) {
+            match new {
+                Some(new) => command.env(name, new),
+                None => command.env_remove(name),
+            };
+        }
 
         let error = command.exec();
         // execvp also says "permission denied" when it was only a folder on PATH that could not be searched.

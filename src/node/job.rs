@@ -14,6 +14,7 @@ use crate::executor::protocol::{Command, Started};
 use crate::grant::Grant;
 use crate::labels::Expression;
 use crate::pools::PoolName;
+use crate::units::Span;
 
 /// The journal's keys: a [`Job`] that has not ended, its whole spec, and a [`Job`] that has.
 pub(super) const JOB: &str = "job/";
@@ -66,6 +67,9 @@ pub struct Job {
     pub stop_asked: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub end_signalled: bool,
+    /// The shorter grace of a stop that its owner did not ask for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_grace: Option<Span>,
     pub submitted_at_ms: u64,
     pub attach: Attach,
     /// Lets a submission be repeated safely, when its answer was lost.
@@ -130,6 +134,7 @@ impl Job {
             last_attempt: None,
             stop_asked: false,
             end_signalled: false,
+            stop_grace: None,
             submitted_at_ms: crate::units::now_ms(),
             attach: Attach::No,
             token: None,

@@ -13,7 +13,7 @@ use super::RefusalKind::{NotFound, TooLate};
 use super::executor_link::pause;
 use super::job::{Attach, Client, DONE, JOB, Job, Live, SPEC, key};
 use super::{Happening, Node, State};
-use crate::container::{ContainerId, Ending, Gauges, Reason, Service};
+use crate::container::{ContainerId, Ending, Gauges, Reason, Service, ends_a_process};
 use crate::executor::logs::{self, Stream};
 use crate::executor::protocol::{Command, Event, Order, Request};
 use crate::executor::record::{History, Record};
@@ -24,12 +24,6 @@ use crate::wire::{AsyncChannel, Channel};
 const MEASURING_TIME: Duration = Duration::from_millis(500);
 const LOG_CHUNK: usize = 256 << 10;
 const SETTLING_TIME: Duration = Duration::from_secs(1);
-
-/// Whether whoever sends `signal` to a job means to end it.
-pub fn ends_a_process(signal: i32) -> bool {
-    use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
-    [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM].contains(&signal)
-}
 
 impl Node {
     fn with_live<T>(&self, id: &ContainerId, read: impl FnOnce(&mut Live) -> T) -> Option<T> {
@@ -126,6 +120,7 @@ impl Node {
         })?;
         let admitted = job.admitted?;
         let may_start = admitted.boot_id == self.boot_id && !has_run;
+        let plan = self.state().scheduler.plan().clone();
         let order = Order {
             id: job.id,
             service: job.service,
@@ -136,6 +131,7 @@ impl Node {
             needs_client: matches!(job.attach, Attach::Input | Attach::Tty),
             branches: self.state().scheduler.branches_of(id.number().unwrap_or(0)),
             attempt: job.attempt,
+            time_limit_grace: (job.pool).and_then(|pool| plan.time_limit_grace(&pool, &job.limits)),
         };
         let descriptors: Vec<_> = client.iter().map(|client| client.socket.as_fd()).collect();
         let link = self
@@ -180,6 +176,8 @@ impl Node {
                         (Some(started.clone()), None, None);
                     live.outbox
                         .extend(live.job.stop_asked.then_some(Command::Stop));
+                    live.outbox
+                        .extend(live.job.stop_grace.map(Command::Preempt));
                     live.announce();
                     greeted = true;
                 }
@@ -353,7 +351,23 @@ impl Node {
         }
     }
 
-    /// Signals a running container's process group.
+    /// Holds a local job that is being stopped against its owner's will to its pool's cap on the grace.
+    pub fn cap_grace(&self, id: &ContainerId) {
+        let plan = self.state().scheduler.plan().clone();
+        self.with_live(id, |live| {
+            let job = &mut live.job;
+            let cap = plan.grace_cap(job.pool.as_ref()?);
+            if job.stop_asked && job.stop_grace.is_none() && job.limits.grace > cap {
+                job.stop_grace = Some(cap);
+                // If this fails the monitor keeps the time all the same.
+                let _ = self.store.put(&key(JOB, id), job);
+                live.send(Command::Preempt(cap));
+            }
+            Some(())
+        });
+    }
+
+    /// Signals a running container.
     pub fn signal(&self, id: &ContainerId, signal: i32) -> Result<()> {
         let sent = self.with_live(id, |live| {
             live.job.admitted.as_ref()?;

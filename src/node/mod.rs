@@ -35,7 +35,6 @@ pub use executor_link::ExecutorLink;
 pub use gather::{READER_VERB, findings, visit};
 pub use job::{Attach, Client, Job};
 pub use labels::{LabelChange, LabelsView, administered, label_notes};
-pub use life::ends_a_process;
 pub use pools::PoolsView;
 pub use report::{Drain, Health, Link, NodeReport, canonical_hostname, kernel_hostname};
 pub use sample::{ContainerSample, GpuUse, Sample};

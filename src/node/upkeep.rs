@@ -58,6 +58,7 @@ impl Node {
             .map(|live| live.job.id.clone())
             .collect();
         running.iter().for_each(|id| self.stop(id));
+        running.iter().for_each(|id| self.cap_grace(id));
         None
     }
 
@@ -147,6 +148,8 @@ impl Node {
         let (state, report) = (self.state(), self.report());
         let limits = &report.config.jobs;
         let surplus = state.finished.len().saturating_sub(limits.keep_finished);
+        let agent_started_ms =
+            now_ms().saturating_sub(self.started_at.elapsed().as_millis() as u64);
         let mut expired = Vec::new();
         for id in state
             .finished
@@ -158,7 +161,12 @@ impl Node {
                 .ok()
                 .and_then(|job| job.ending)
                 .map_or(0, |ending| ending.finished_at_ms);
-            // Even a surplus job stays a moment, for those who are waiting to hear of it.
+            // Even a surplus job stays a moment, for those who are waiting to hear of it. If it ended
+            // while the agent was down, they are only now connecting again.
+            let finished_at_ms = match expired.len() < surplus {
+                true => finished_at_ms.max(agent_started_ms),
+                false => finished_at_ms,
+            };
             let life_ms = if expired.len() < surplus {
                 1000
             } else {

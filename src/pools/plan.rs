@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::calendar::DEFAULT_SET;
 use super::placement::Placement;
 use super::{Acl, Amount, Calendar, PoolName, Portion, Services};
-use crate::container::Limits;
+use crate::container::{GRACE_CAP, Limits};
 use crate::labels::{self, Expression};
 use crate::units::{Size, Span, Vcores};
 
@@ -298,6 +298,18 @@ impl Plan {
         lineage
             .filter_map(|at| Some((self.pool(&at).max_time?, at)))
             .min()
+    }
+
+    /// The most of a job's grace that counts against `max-time`, an administrator and a drain's deadline.
+    pub fn grace_cap(&self, pool: &PoolName) -> Span {
+        let given = self.inherited(pool, |pool| pool.preemption_grace);
+        given.unwrap_or(GRACE_CAP).max(GRACE_CAP)
+    }
+
+    /// The grace at a job's time limit, which may not take it more than the cap past `max-time`.
+    pub fn time_limit_grace(&self, pool: &PoolName, limits: &Limits) -> Option<Span> {
+        let unused = self.max_time(pool)?.0.0.saturating_sub(limits.time?.0);
+        Some(limits.grace.min(Span(unused + self.grace_cap(pool).0)))
     }
 
     /// Gives a new job its pool's default memory and time, and refuses more time than it allows.

@@ -116,6 +116,15 @@ pub fn default_action(signal: i32) {
     unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &action, 0usize, 8usize) };
 }
 
+/// Lets a signal that this thread has blocked act on the process, as if it had never been blocked.
+/// For one that stops the process, this returns once it is continued.
+pub fn raise(signal: Signal) {
+    let only = nix::sys::signal::SigSet::from(signal);
+    let _ = only.thread_unblock();
+    let _ = nix::sys::signal::raise(signal);
+    let _ = only.thread_block();
+}
+
 pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only reads.
     unsafe {

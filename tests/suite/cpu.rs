@@ -106,7 +106,7 @@ fn exec_alone_sets_the_cap_and_hints_at_a_thread_count() {
     let _exec = host.nodeward("exec --vcores 1000000").sh(script).start();
     let written = host.written("pid");
     let (pid, threads) = written.trim().split_once(' ').unwrap();
-    assert_eq!(threads, cap(50).ceil().to_string());
+    assert_eq!(threads, "1000000");
     let own = cgroup::of(pid, "cpu");
     let capped = own.ancestors().find(|dir| dir.ends_with("capped")).unwrap();
     let file = if cgroup::is_v2() {

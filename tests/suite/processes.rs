@@ -137,7 +137,9 @@ fn a_thousand_containers_leave_nothing_behind() {
             "echo out; echo err >&2",
         ][number % 4];
         let script = format!("cat /proc/self/cgroup >$NODEWARD_CONTAINER_ID & wait; {rest}");
-        let id = host.queue(json!({"memory": "32m", "pids": 16}), &script);
+        // Little CPU, because what the second kind leaves running holds it for five seconds.
+        let limits = json!({"memory": "32m", "pids": 16, "vcores": 0.05});
+        let id = host.queue(limits, &script);
         let membership = host.written(&id);
         for controller in ["cpu", "cpuacct", "memory", "pids", "freezer"] {
             assert!(

@@ -139,10 +139,13 @@ fn pages(node: &mut Contender) -> Figures {
 /// Packs real files, as a job's environment is: the JDK, and Hadoop's jars twice.
 fn put_archive(cluster: &Cluster) {
     let archive = cluster.path("shared/env.tgz");
-    let jdk = support::hadoop::java_home();
     let staged = cluster.path("shared/env");
     std::fs::create_dir(&staged).unwrap();
-    for (name, source) in [("jdk", &jdk), ("a", &cluster.jars), ("b", &cluster.jars)] {
+    for (name, source) in [
+        ("jdk", &cluster.java_home),
+        ("a", &cluster.jars),
+        ("b", &cluster.jars),
+    ] {
         Command::new("cp")
             .arg("-r")
             .args([source, &staged.join(name)])

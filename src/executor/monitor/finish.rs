@@ -48,6 +48,7 @@ impl Monitor<'_> {
         // A container that was cut short has not succeeded, whatever its command made of it.
         let exit_code = match reason {
             Reason::OutOfMemory => Some(128 + libc::SIGKILL),
+            Reason::Killed if own_code == Some(0) => Some(128 + libc::SIGTERM),
             Reason::TimeLimit
             | Reason::Preempted
             | Reason::GpuMemoryLimit
@@ -75,9 +76,8 @@ impl Monitor<'_> {
             gauges,
             finished_at_ms: now_ms(),
         };
-        notes
-            .into_iter()
-            .flatten()
+        (self.notes.into_iter())
+            .chain(notes.into_iter().flatten())
             .for_each(|note| ending.add_note(note));
         ending
     }

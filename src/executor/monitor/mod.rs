@@ -1,7 +1,9 @@
 //! Watches one container until it is empty: the time limit, OOM kills, the stop sequence and its output.
 
 mod finish;
+mod leftovers;
 mod peers;
+mod readers;
 mod stop;
 
 use std::fs::File;
@@ -23,10 +25,11 @@ use crate::container::{ContainerId, Ending, Gauges, OomKill, OomPolicy, Reason};
 use crate::folder::Folder;
 use crate::wire::Channel;
 
+use leftovers::Leftovers;
 pub(super) use peers::Peers;
 
-/// The most grace that is given to what a command leaves running when it exits, as in YARN.
-const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
+/// How often to look for a container's last processes. Those that are not our descendants end unannounced.
+const EMPTY_CHECK: Duration = Duration::from_millis(200);
 const WATCHER_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) fn monotonic_ms() -> u64 {
@@ -96,9 +99,20 @@ pub(super) struct Monitor<'a> {
     /// When to send KILL, or to send it again. Set from the start of the stop sequence on.
     kill_at: Option<Instant>,
     kills_sent: usize,
+    had_grace: bool,
+    /// The last signal that ends a process which somebody has had us pass on.
+    interrupted_by: Option<Signal>,
+    /// Whether Ctrl-Z has stopped the container's processes.
+    suspended: bool,
+    /// Set while what the command left running may finish on its own.
+    leftovers: Option<Leftovers>,
+    /// What the ending is to say of processes that we had to stop or kill.
+    notes: Vec<String>,
     /// When to look for an announced OOM kill again, and how often we have.
     oom_recheck: Option<(Instant, usize)>,
     output_watch: Option<u64>,
+    /// The pipe of a [`super::protocol::Command::FindReader`] that has not been answered.
+    reader_wanted: Option<u64>,
     has_terminal: bool,
     watcher: Option<Channel>,
     /// When to replace a watcher that has died.
@@ -137,8 +151,14 @@ impl<'a> Monitor<'a> {
             time_is_up,
             kill_at: None,
             kills_sent: 0,
+            had_grace: false,
+            interrupted_by: None,
+            suspended: false,
+            leftovers: None,
+            notes: Vec::new(),
             oom_recheck: None,
             output_watch: None,
+            reader_wanted: None,
             watcher: None,
             watch_again_at: None,
             seen: Gauges::default(),
@@ -155,13 +175,13 @@ impl<'a> Monitor<'a> {
         self.hear_client();
         while !(self.main_has_ended() && self.processes().is_empty()) {
             if self.main_has_ended() && self.kill_at.is_none() {
-                self.watcher = None;
-                self.terminate(self.container.made.limits.grace.0.min(LEFTOVER_GRACE));
+                self.attend_to_leftovers();
             }
             for wake in self.wait() {
                 self.handle(wake);
             }
             self.keep_time();
+            self.report_reader();
             if self
                 .output_watch
                 .take_if(|past| self.peers.streams.logged() > *past)
@@ -247,6 +267,7 @@ impl<'a> Monitor<'a> {
             self.time_is_up,
             self.kill_at,
             self.watch_again_at,
+            self.main_has_ended().then(|| Instant::now() + EMPTY_CHECK),
             self.oom_recheck.map(|(at, _)| at),
         ];
         let timeout = timers
@@ -355,9 +376,7 @@ impl<'a> Monitor<'a> {
                         Some((reason @ Reason::ScratchLimit, why)) => {
                             self.stop(reason, Some(why), Duration::ZERO)
                         }
-                        Some((reason, why)) => {
-                            self.stop(reason, Some(why), self.container.made.limits.grace.0)
-                        }
+                        Some((reason, why)) => self.stop(reason, Some(why), self.capped_grace()),
                         None => {}
                     }
                 }
@@ -396,7 +415,8 @@ impl<'a> Monitor<'a> {
             let message = limits
                 .time
                 .map(|limit| format!("the container reached its time limit of {limit}"));
-            self.stop(Reason::TimeLimit, message, limits.grace.0);
+            let grace = self.container.made.time_limit_grace;
+            self.stop(Reason::TimeLimit, message, grace.unwrap_or(limits.grace).0);
         }
         if self.watch_again_at.take_if(|at| *at <= now).is_some() && self.kill_at.is_none() {
             self.start_watcher();
@@ -406,6 +426,7 @@ impl<'a> Monitor<'a> {
             self.check_oom();
         }
         if self.kill_at.is_some_and(|at| at <= Instant::now()) {
+            self.note_kill();
             // A process stuck in the kernel dies when it comes out; until then it holds the container.
             self.signal_all(Signal::KILL);
             self.kills_sent += 1;

@@ -10,11 +10,14 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::Signal;
 
 use crate::container::{Ending, Reason};
+use crate::executor::child::Errand;
 use crate::executor::protocol::{Command, Event, Started, VERSION};
 use crate::executor::streams::Streams;
 use crate::wire::Channel;
 
-use super::{Monitor, hung_up};
+use super::{Monitor, hung_up, readers};
+
+const READER_SEARCH_LIMIT: Duration = Duration::from_secs(1);
 
 /// Everybody that a monitor talks to.
 pub struct Peers {
@@ -69,6 +72,7 @@ impl Monitor<'_> {
             pid: self.container.pid,
             cgroup: made.cgroup.clone(),
             started_at_ms: made.started_at_ms,
+            finds_readers: true,
         })
     }
 
@@ -134,10 +138,44 @@ impl Monitor<'_> {
     /// A job goes on into its log, unless it had a terminal, which the kernel has now hung up.
     pub(super) fn lose_client(&mut self) {
         self.peers.streams.client = None;
+        self.resume();
         if self.has_terminal && self.cause.is_none() && !self.main_has_ended() {
             self.cause = Some(hung_up());
-            self.begin_stopping(Signal::HUP, self.container.made.limits.grace.0);
+            self.begin_stopping(Some(Signal::HUP), self.container.made.limits.grace.0);
         }
+    }
+
+    /// Waits for `run` to take what it has been sent, so that one which only asks cannot make us grow.
+    pub(super) fn report_reader(&mut self) {
+        let is_held_up = self.peers.streams.is_held_up();
+        if let Some(pipe) = self.reader_wanted.take_if(|_| !is_held_up) {
+            let answer = Event::Reader(self.has_reader(pipe));
+            if let Some(client) = &mut self.peers.streams.client {
+                let _ = client.channel.queue(&answer);
+            }
+        }
+    }
+
+    /// Where that cannot be found out the answer is yes, so that the job is never left without its input.
+    fn has_reader(&self, pipe: u64) -> bool {
+        let pids = self.processes();
+        let search = || readers::any_waits_for(&pids, pipe);
+        if self.container.made.cgroup.dirs.is_empty() {
+            // Only our own children are known.
+            return true;
+        }
+        if !nix::unistd::geteuid().is_root() {
+            // Without privileges, Yama lets only an ancestor of the job look.
+            return search();
+        }
+        // The search reads the job's memory, which can hang on a file server.
+        let errand = Errand {
+            what: "looking for a reader",
+            time_limit: READER_SEARCH_LIMIT,
+            advice: "",
+            cgroup: Default::default(),
+        };
+        errand.run(|| Ok(search())).unwrap_or(true)
     }
 
     pub(super) fn obey(&mut self, command: Command) {
@@ -149,7 +187,13 @@ impl Monitor<'_> {
             }
             Command::Signal(number) => Signal::from_named_raw(number)
                 .into_iter()
-                .for_each(|signal| self.signal_main(signal)),
+                .for_each(|signal| self.pass_on(signal)),
+            Command::Typed(number) => Signal::from_named_raw(number)
+                .into_iter()
+                .for_each(|signal| self.note_signal(signal)),
+            Command::Suspend => self.suspend(),
+            Command::Resume => self.resume(),
+            Command::FindReader { pipe } => self.reader_wanted = Some(pipe),
             Command::WatchOutput(past) if self.peers.streams.logged() > past => {
                 self.peers.tell(&Event::Output)
             }

@@ -16,7 +16,6 @@ use crate::units::Span;
 
 /// A job that has been preempted this often is left to finish, so no job is preempted for ever.
 pub(super) const MOST_PREEMPTIONS: u32 = 3;
-const USUAL_GRACE: Span = Span::secs(30);
 const USUAL_THRESHOLD: f64 = 0.5;
 /// How long past its grace a victim that will not die keeps the queue waiting.
 const LATENESS_MS: u64 = 10_000;
@@ -151,7 +150,7 @@ impl Scheduler {
                 for job in gone {
                     let theirs = &self.jobs[&job].ask.pool;
                     let grace = self.plan.inherited(theirs, |pool| pool.preemption_grace);
-                    let grace = grace.unwrap_or(USUAL_GRACE);
+                    let grace = grace.unwrap_or(crate::container::GRACE_CAP);
                     let due_ms = now_ms + grace.0.as_millis() as u64 + LATENESS_MS;
                     let why = format!(
                         "preempted, because {} was under its {} and {theirs} was over its fair share",

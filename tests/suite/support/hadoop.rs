@@ -30,11 +30,6 @@ pub fn install(script: &str, arguments: &[&str]) -> PathBuf {
     super::fetch(&format!("hadoop/{script}"), arguments)
 }
 
-pub fn java_home() -> PathBuf {
-    let java = Path::new("/usr/bin/java").canonicalize().unwrap();
-    java.ancestors().nth(2).unwrap().into()
-}
-
 /// Several JVMs at once would starve each other, and the tests' clocks, on a small machine.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
@@ -153,6 +148,8 @@ pub struct Cluster {
     resource_manager: Option<Java>,
     hdfs: Vec<Java>,
     pub jars: PathBuf,
+    /// The one JDK of this release's daemons, clients and containers.
+    pub java_home: PathBuf,
     dir: TempDir,
     pub realm: Option<Realm>,
     /// What `core-site.xml` holds.
@@ -290,6 +287,7 @@ impl Cluster {
             resource_manager: None,
             hdfs: Vec::new(),
             jars,
+            java_home: install("jdk", &[release]),
             dir,
             realm: None,
             core: Vec::new(),
@@ -347,6 +345,8 @@ impl Cluster {
         let logging = "log4j.rootLogger=INFO,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\n\
             log4j.appender.out.target=System.err\nlog4j.appender.out.layout=org.apache.log4j.SimpleLayout\n";
         fs::write(cluster.path("conf/log4j.properties"), logging).unwrap();
+        let java_home = format!("export JAVA_HOME={:?}\n", cluster.java_home);
+        fs::write(cluster.path("conf/hadoop-env.sh"), java_home).unwrap();
         cluster.configure(site);
         cluster
     }
@@ -420,9 +420,7 @@ impl Cluster {
     ) -> Java {
         let class = "org.apache.hadoop.yarn.server.nodemanager.NodeManager";
         let (mut command, log) = self.command_in(host.command("setpriv"), user, jvm_options, class);
-        command
-            .env("JAVA_HOME", java_home())
-            .env("HADOOP_CONF_DIR", self.path("conf"));
+        command.env("HADOOP_CONF_DIR", self.path("conf"));
         command.env("MALLOC_ARENA_MAX", "4");
         command.args(site.iter().map(|(key, value)| format!("-D{key}={value}")));
         Java {
@@ -591,13 +589,9 @@ impl Cluster {
                 format!("--reuid={}", account.uid),
                 format!("--regid={}", account.gid),
             ])
-            .args([
-                "--clear-groups",
-                "--pdeathsig=KILL",
-                "java",
-                OPENS,
-                "-XX:-UsePerfData",
-            ])
+            .args(["--clear-groups", "--pdeathsig=KILL"])
+            .arg(self.java_home.join("bin/java"))
+            .args([OPENS, "-XX:-UsePerfData"])
             .args(options.split_whitespace())
             .args(["-cp", &self.class_path()])
             .arg(format!(
@@ -621,6 +615,7 @@ impl Cluster {
         let (file, log) = log.unwrap().keep().unwrap();
         command
             .current_dir(self.path("shared"))
+            .env("JAVA_HOME", &self.java_home)
             .stdin(Stdio::null());
         command.stdout(file.try_clone().unwrap()).stderr(file);
         log

@@ -19,6 +19,7 @@ mod process;
 pub mod realm;
 mod sandbox;
 pub mod tls;
+pub mod tmux;
 pub mod yarn;
 
 use std::fs::File;
@@ -93,7 +94,7 @@ pub enum Need {
     Cgroups,
     /// A throw-away guest, whose systemd, accounts and packages a test may change.
     Guest,
-    /// Root, and Java to run Hadoop.
+    /// Root, and Maven to fetch Hadoop with.
     Hadoop,
     /// Root, and MIT's KDC.
     Kerberos,
@@ -119,7 +120,7 @@ impl Need {
             Self::Root => None,
             Self::Cgroups => cgroup::lack(),
             Self::Program(name) => on_path(name).is_none().then(|| name.into()),
-            Self::Hadoop => on_path("java").is_none().then(|| "Java".into()),
+            Self::Hadoop => on_path("mvn").is_none().then(|| "Maven".into()),
             Self::Kerberos => (!Path::new("/usr/sbin/krb5kdc").exists()).then(|| "a KDC".into()),
             Self::Kubernetes => ["micromamba", "mamba", "conda"]
                 .iter()

@@ -10,7 +10,7 @@ use super::hadoop::{Cluster, write_site};
 pub const PASSWORD: &str = "hush-store";
 /// Defines `key FILE OPTION...`, which makes a keystore for localhost, and `FILE.pem`.
 pub const KEYTOOL: &str = "
-    tool() { keytool -J-XX:TieredStopAtLevel=1 -storepass hush-store -alias node -noprompt \"$@\"; }
+    tool() { $JAVA_HOME/bin/keytool -J-XX:TieredStopAtLevel=1 -storepass hush-store -alias node -noprompt \"$@\"; }
     key() { tool -genkeypair -dname CN=localhost -ext san=dns:localhost -keystore \"$@\"; tool -exportcert -rfc -file $1.pem -keystore $1; }
 ";
 
