@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigSet, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::output::{self, ReaderGone, say};
 use super::terminal::{self, Terminal, status_after};
@@ -124,27 +125,34 @@ impl Shared {
     }
 }
 
-/// The job's standard input, and where in it the job started.
-struct Replay(OwnedFd, Option<u64>);
+/// The job's standard input, kept for another attempt.
+struct Replay {
+    input: OwnedFd,
+    /// Where in a file the job started.
+    start: Option<u64>,
+    /// Whether another attempt can be given all of it.
+    is_whole: bool,
+}
 
 impl Replay {
     fn of(input: &OwnedFd) -> Result<Self> {
-        Ok(Self(input.try_clone()?, rustix::fs::tell(input).ok()))
-    }
-
-    /// Whether another attempt can be given all of it.
-    fn is_whole(&self) -> bool {
-        self.1.is_some() || io::stdin().is_terminal()
+        let start = rustix::fs::tell(input).ok();
+        let has_ended = || {
+            let mut fds = [PollFd::new(input, PollFlags::IN)];
+            rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(1) && is_empty(input)
+        };
+        Ok(Self {
+            input: input.try_clone()?,
+            start,
+            is_whole: start.is_some() || io::stdin().is_terminal() || has_ended(),
+        })
     }
 
     fn again(&self) -> Result<OwnedFd> {
-        if !self.is_whole() {
-            say("standard input is a pipe, so the retry gets only what is left of it");
+        if let Some(start) = self.start {
+            rustix::fs::seek(&self.input, rustix::fs::SeekFrom::Start(start))?;
         }
-        if let Some(start) = self.1 {
-            rustix::fs::seek(&self.0, rustix::fs::SeekFrom::Start(start))?;
-        }
-        Ok(self.0.try_clone()?)
+        Ok(self.input.try_clone()?)
     }
 }
 
@@ -287,7 +295,7 @@ impl Session {
                     self.input = Some(replay.again()?)
                 }
                 // Only so that input which the next attempt misses is noticed.
-                (Some(_), Some(replay)) => self.input = Some(replay.0.try_clone()?),
+                (Some(_), Some(replay)) => self.input = Some(replay.input.try_clone()?),
                 _ => {}
             }
             if again.status != ATTACHED {
@@ -307,11 +315,11 @@ impl Session {
         };
         let last_signal = self.shared.reach().last_signal;
         if !last_signal.is_some_and(|signal| ends_a_process(signal as i32)) {
-            if replay.is_whole() || !is_preempted {
+            if replay.is_whole {
                 return Ok(true);
             }
             // On part of its input it could succeed with a wrong result.
-            ending.add_note("it is not run again, because its standard input cannot be read twice");
+            ending.add_note("it is not run again, because its standard input cannot be read twice: redirect that from a file or from /dev/null");
         }
         let path = format!("containers/{id}/kill");
         agent.send(&Request::post(&path, &KillBody::default())?)?;

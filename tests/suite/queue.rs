@@ -122,6 +122,22 @@ fn run_ends_with_a_job_that_is_refused_its_retry() {
 }
 
 #[test]
+fn a_job_is_not_retried_on_what_is_left_of_its_input() {
+    let Some((host, _agent)) = pooled("vcores = 1", "") else {
+        return;
+    };
+    let run = format!(
+        "nodeward run --user {ALICE} --retries 1 -- sh -c 'wc -l; [ -e $0 ] || ! echo >$0'"
+    );
+    let piped = host.shell(&format!("seq 3 | {run} a")).finish();
+    piped.exits(1).prints("3\n").says(&["cannot be read twice"]);
+    let from_file = host.shell(&format!("seq 3 >in; {run} b <in")).finish();
+    from_file.succeeds().prints("3\n3\n");
+    let closed = host.shell(&format!("{{ cat; {run} c; }} < <(:)")).finish();
+    closed.succeeds().prints("0\n0\n");
+}
+
+#[test]
 fn run_needs_no_agent_after_its_last_retry() {
     let Some((host, agent)) = pooled("vcores = 1", "") else {
         return;
