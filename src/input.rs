@@ -12,6 +12,35 @@ pub fn read_text(path: &Path, limit: Size) -> io::Result<String> {
     text_of(File::open(path)?, limit)
 }
 
+/// Reads a file of rules.
+pub fn read_rules(path: &Path, limit: Size) -> io::Result<String> {
+    let text = read_text(path, limit)?;
+    // Whoever names this means it.
+    if path != "/dev/null" {
+        require_content(&text)?;
+    }
+    Ok(text)
+}
+
+/// A failed copy, a full disk or a power cut leaves a file blank, so that never means "no rules".
+pub fn require_content(text: &str) -> io::Result<()> {
+    match text.chars().all(|c| c.is_whitespace() || c == '\0') {
+        true => Err(io::Error::other(
+            "it is empty, as after a failed copy; restore it or, if it is meant to say nothing, put a comment in it",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Whether an optional file was left out. One that is out of reach, or a link to nowhere, was not.
+pub fn is_left_out(path: &Path) -> bool {
+    let is_missing = |found: io::Result<std::fs::Metadata>| {
+        found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    };
+    let nearest = (path.ancestors()).find(|above| !is_missing(above.symlink_metadata()));
+    nearest.is_none_or(|nearest| nearest != path && nearest.is_dir())
+}
+
 /// Reads a plain file. Root opens no device or pipe that somebody's settings name.
 pub fn read_bytes(path: &Path, limit: Size) -> io::Result<Vec<u8>> {
     if !path.metadata()?.is_file() {
