@@ -13,7 +13,7 @@ use super::calendar::{DEFAULT_SET, Days, Window};
 use super::placement::{Kind, Rule};
 use super::plan::UserLimits;
 use super::{Plan, Pool, PoolName, Services, hadoop};
-use crate::input::{Source, read_text};
+use crate::input::{Source, read_rules};
 use crate::units::Size;
 
 const LARGEST: Size = Size::mib(4);
@@ -26,7 +26,7 @@ const NOT_NUMBERS: [&str; 5] = ["submit", "administer", "label", "label-policy",
 type Value<'a> = Spanned<DeValue<'a>>;
 
 fn text_of(path: &Path) -> Result<String> {
-    read_text(path, LARGEST)
+    read_rules(path, LARGEST)
         .with_context(|| format!("cannot read the pools file {}", path.display()))
 }
 
@@ -54,13 +54,6 @@ pub fn parse(text: &str, path: &Path) -> Result<Plan> {
         false => Reader(Source::new(path, text)).plan(text)?,
     };
     plan.note_idle_lists();
-    if text.trim().is_empty() {
-        let note = format!(
-            "{} is empty, so there are no limits and no lists",
-            path.display()
-        );
-        plan.notes.push(note);
-    }
     Ok(plan)
 }
 
@@ -526,7 +519,6 @@ pub(super) mod tests {
 
     #[test]
     fn an_empty_file_and_a_list_that_keeps_nobody_out_are_noted() {
-        assert!(plan("\n").notes[0].contains("is empty"));
         let notes = plan("[pools.a]\nsubmit = ['u']").notes;
         assert!(notes[0].contains("root is open to all"));
     }

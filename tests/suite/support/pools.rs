@@ -14,7 +14,8 @@ pub fn config(resources: &str) -> String {
 
 pub fn pooled(resources: &str, pools: &str) -> Option<(Sandbox, Agent)> {
     let host = Sandbox::new(&config(resources))?;
-    host.put("pools.toml", pools);
+    // A file with nothing in it would be refused.
+    host.put("pools.toml", if pools.is_empty() { "#" } else { pools });
     let agent = host.start_agent();
     Some((host, agent))
 }
