@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roxmltree::{Document, Node, ParsingOptions};
 
-use crate::input::{Source, read_text};
+use crate::input::{Source, is_left_out, read_text};
 use crate::units::Size;
 
 const MAX_FILE_SIZE: Size = Size::mib(4);
@@ -69,7 +69,7 @@ impl SiteConfig {
     pub fn load_with(conf_dir: &Path, others: &[&str]) -> Result<SiteConfig> {
         let mut loader = Loader::default();
         for name in ["core-site.xml"].iter().chain(others) {
-            if conf_dir.join(name).exists() {
+            if !is_left_out(&conf_dir.join(name)) {
                 loader.file(&conf_dir.join(name))?;
             }
         }
@@ -310,7 +310,9 @@ impl Loader {
                 );
                 let path = source.path.with_file_name("").join(local);
                 match child(node, "fallback") {
-                    Some(fallback) if !path.exists() => self.element(fallback, source, depth + 1),
+                    Some(fallback) if is_left_out(&path) => {
+                        self.element(fallback, source, depth + 1)
+                    }
                     _ => self.file(&path).with_context(at),
                 }
             }
