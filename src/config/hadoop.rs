@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Config;
 use crate::hadoop::conf::{Setting, SiteConfig};
@@ -73,13 +73,13 @@ pub fn fill(config: &mut Config, conf_dir: &Path) -> Result<()> {
     config.site_checks = super::health::from_site(&site)?;
 
     let path = conf_dir.join("container-executor.cfg");
-    match crate::input::read_text(&path, Size::mib(1)) {
+    match crate::input::read_rules(&path, Size::mib(1)) {
         Ok(text) => {
             from_executor_cfg(config, &text, &path)?;
             config.files.push(path);
             Ok(())
         }
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(_) if crate::input::is_left_out(&path) => Ok(()),
         // The file is usually root's alone, and only root launches containers as other users.
         Err(error)
             if error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root() =>
@@ -179,14 +179,22 @@ fn from_site(config: &mut Config, lookup: impl Fn(&str) -> Option<Setting>) -> R
 
 /// The user rules of `container-executor.cfg`: `key=value` lines before any `[section]`.
 fn from_executor_cfg(config: &mut Config, text: &str, path: &Path) -> Result<()> {
+    let lines = || {
+        let lines = text.lines().flat_map(|line| line.split('\r'));
+        (1..).zip(lines.map(|line| line.split('#').next().unwrap_or("").trim()))
+    };
+    let is_section = |line: &str| line.starts_with('[') && line.ends_with(']');
+    for (number, line) in lines() {
+        // The line is not quoted: the file is usually root's alone.
+        ensure!(
+            line.is_empty() || is_section(line) || (line.contains('=') && !line.starts_with('[')),
+            "{}:{number}: write key=value, [section] or a # comment",
+            path.display()
+        );
+    }
     let lookup = |wanted: &str| {
-        let lines = text
-            .lines()
-            .flat_map(|line| line.split('\r'))
-            .map(|line| line.split('#').next().unwrap_or(""));
-        (1..)
-            .zip(lines)
-            .take_while(|(_, line)| !line.trim_start().starts_with('['))
+        lines()
+            .take_while(|(_, line)| !is_section(line))
             .find_map(|(number, line)| {
                 let (key, value) = line.split_once('=')?;
                 let value = value.replace(['"', '\''], "");
