@@ -79,12 +79,18 @@ impl Folder {
     pub fn replace(&self, name: &str, bytes: &[u8], durable: bool) -> Result<()> {
         let draft = format!("{name}.new");
         let write = || {
+            // One that a crash left behind would keep its mode.
+            self.remove(&draft);
             let mut file = self.file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
             file.write_all(bytes)?;
             if durable {
                 file.sync_data()?;
             }
-            io::Result::Ok(rustix::fs::renameat(self, &draft, self, name)?)
+            rustix::fs::renameat(self, &draft, self, name)?;
+            if durable {
+                self.dir.sync_all()?;
+            }
+            io::Result::Ok(())
         };
         write().with_context(|| self.cannot("write", name))
     }
@@ -92,6 +98,16 @@ impl Folder {
     /// Removes a file, if it is there.
     pub fn remove(&self, name: &str) {
         let _ = rustix::fs::unlinkat(self, name, AtFlags::empty());
+    }
+
+    /// Removes a file, if it is there, so that a power cut does not bring it back.
+    pub fn remove_durably(&self, name: &str) -> Result<()> {
+        match rustix::fs::unlinkat(self, name, AtFlags::empty()) {
+            Err(rustix::io::Errno::NOENT) => Ok(()),
+            removed => (removed.map_err(io::Error::from))
+                .and_then(|()| self.dir.sync_all())
+                .with_context(|| self.cannot("remove", name)),
+        }
     }
 
     pub fn names(&self, subfolder: &str) -> Result<Vec<String>> {

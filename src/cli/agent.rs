@@ -16,7 +16,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::config::{Config, Scope};
 use crate::executor::Server;
-use crate::executor::state::{AgentFolders, lock_role};
+use crate::executor::state::{AgentFolders, lock_role, set_umask};
 use crate::executor::users::{AGENT_ACCOUNT, Identity};
 use crate::node::Node;
 use crate::units::Size;
@@ -31,6 +31,9 @@ pub fn main(config_file: Option<&Path>) -> Result<()> {
         false => Config::load(config_file, Scope::of_this_process())?,
     };
     let state_dir = &config.node.state_dir;
+    if !is_service {
+        set_umask();
+    }
     let account = geteuid().is_root().then(Identity::of_agent).transpose()?;
     let folders = match is_service {
         true => AgentFolders::open(state_dir)?,

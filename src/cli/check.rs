@@ -11,6 +11,7 @@ use crate::cgroup::{CPU_PERIOD_US, Controller, Placement};
 use crate::config::{Config, Isolation, Scope};
 use crate::container::{Limits, OWN_FAILURE};
 use crate::executor::state::AgentFolders;
+use crate::executor::users::Identity;
 use crate::executor::web_secrets;
 use crate::hadoop::keytab::Keytab;
 use crate::hadoop::sasl::Protection;
@@ -57,6 +58,7 @@ pub fn main(format: Format, config: Option<&Path>) -> Result<i32> {
 }
 
 fn examine(config: &Config) -> Result<Report> {
+    crate::executor::require_trusted_if_root(config)?;
     let (placement, capacity) = crate::executor::tree::trial(config)?;
     let inventory = probe::ask(&config.gpu.nvml_library, None).inventory;
     let settings = config.values().into_iter().map(|(key, value)| {
@@ -116,12 +118,14 @@ fn examine(config: &Config) -> Result<Report> {
         ));
     }
     // Before root is dropped.
-    let keytab = config.read_keytab(Keytab::Node);
-    let web = WebSecrets::read(config);
+    let is_root = nix::unistd::geteuid().is_root();
+    let agent = is_root.then(Identity::of_agent).transpose()?;
+    let keytab = web_secrets::keytab(config, Keytab::Node, agent.as_ref());
+    let web = WebSecrets::read(config, agent.as_ref());
     examine_gpus(&mut report, config, &placement, &inventory);
     examine_scratch(&mut report, config)?;
     examine_pools(&mut report, config, &capacity)?;
-    examine_labels(&mut report, config, &inventory)?;
+    examine_labels(&mut report, config, &inventory, agent.as_ref())?;
     report.errors.extend(
         placement
             .require_allowed(&config.cgroups)
@@ -200,15 +204,11 @@ struct WebSecrets {
 }
 
 impl WebSecrets {
-    fn read(config: &Config) -> WebSecrets {
-        let is_needed = config.yarn.conf_dir.is_some() && nix::unistd::geteuid().is_root();
-        let agent = is_needed
-            .then(|| crate::executor::users::Identity::of_agent().ok())
-            .flatten();
+    fn read(config: &Config, agent: Option<&Identity>) -> WebSecrets {
         WebSecrets {
-            tls: web_secrets::tls(config, &[], agent.as_ref()).err(),
-            cookie: web_secrets::cookie_secret(config, agent.as_ref()).err(),
-            keytab: config.read_keytab(Keytab::Web),
+            tls: web_secrets::tls(config, &[], agent).err(),
+            cookie: web_secrets::cookie_secret(config, agent).err(),
+            keytab: web_secrets::keytab(config, Keytab::Web, agent),
         }
     }
 
@@ -336,7 +336,12 @@ fn examine_pools(report: &mut Report, config: &Config, capacity: &Capacity) -> R
     Ok(())
 }
 
-fn examine_labels(report: &mut Report, config: &Config, inventory: &gpu::Inventory) -> Result<()> {
+fn examine_labels(
+    report: &mut Report,
+    config: &Config,
+    inventory: &gpu::Inventory,
+    agent: Option<&Identity>,
+) -> Result<()> {
     if let Some(role) = config.role() {
         let hardware = crate::labels::hardware(&Hardware::discover(inventory.clone())?);
         report.errors.extend(role.misfit(&hardware));
@@ -354,7 +359,7 @@ fn examine_labels(report: &mut Report, config: &Config, inventory: &gpu::Invento
         .kubernetes
         .kubeconfig
         .as_deref()
-        .map(crate::executor::kubeconfig::read);
+        .map(|path| crate::executor::kubeconfig::read(path, agent));
     let failures = [
         administered.err(),
         super::labels::verify(config).err(),

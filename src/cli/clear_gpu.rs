@@ -14,6 +14,8 @@ pub struct Args {
 
 pub fn main(args: Args, config: Option<&Path>) -> Result<()> {
     let config = Config::load_own(config, Scope::of_this_process())?;
+    crate::executor::require_trusted_if_root(&config)?;
+    state::set_umask();
     let folder = state::executor_folder(&config.node.state_dir)?;
     let fault = survey::clear_fault(&folder, &args.id)?;
     say(format_args!(

@@ -22,6 +22,7 @@ struct Found {
 
 pub fn main(format: Format, config: Option<&Path>) -> Result<()> {
     let config = Config::load_own(config, Scope::of_this_process())?;
+    crate::executor::require_trusted_if_root(&config)?;
     let probed = probe::ask(&config.gpu.nvml_library, None);
     let mut hardware = Hardware::discover(probed.inventory)?;
     hardware.nvme.iter_mut().for_each(NvmeDisk::inspect);

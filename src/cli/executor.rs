@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::config::{Config, Scope};
 use crate::executor::Server;
-use crate::executor::state::AgentFolders;
+use crate::executor::state::{AgentFolders, set_umask};
 use crate::executor::users::Identity;
 
 pub fn main(config_file: Option<&Path>) -> Result<()> {
@@ -13,6 +13,7 @@ pub fn main(config_file: Option<&Path>) -> Result<()> {
         "the executor is the half that runs as root; without root, `nodeward agent` starts its own"
     );
     let config = Config::load(config_file, Scope::System)?;
+    set_umask();
     let agent = Identity::of_agent()?;
     AgentFolders::prepare(&config.node.state_dir, Some(&agent))?;
     let server = Server::start(config_file, &config, Some(agent), crate::yarn::work)?;

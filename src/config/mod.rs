@@ -19,6 +19,7 @@ pub use paths::{Scope, runtime_dir};
 
 use crate::container::Service;
 use crate::hadoop::keytab::{self, Keytab};
+use crate::input;
 use crate::pools::Plan;
 use crate::units::{Percentage, Size, Span};
 
@@ -276,9 +277,13 @@ impl std::ops::Deref for Config {
 }
 
 impl Config {
-    pub fn read_keytab(&self, which: Keytab) -> Result<Vec<u8>> {
+    pub fn keytab_path(&self, which: Keytab) -> Result<&PathBuf> {
         let path = self.yarn_keytabs.get(&which);
-        keytab::read(path.with_context(|| format!("{} is not set", which.keys()[0]))?)
+        path.with_context(|| format!("{} is not set", which.keys()[0]))
+    }
+
+    pub fn read_keytab(&self, which: Keytab) -> Result<Vec<u8>> {
+        keytab::read(self.keytab_path(which)?)
     }
 
     /// Reads `file`, or the scope's usual file if there is one, and then Hadoop's files.
@@ -294,26 +299,29 @@ impl Config {
 
     /// Reads nodeward's own file alone.
     pub fn load_own(file: Option<&Path>, scope: Scope) -> Result<Self> {
-        Self::read(file, scope, keys::parse)
+        Self::read(file, scope, input::read_rules, keys::parse)
     }
 
     /// Where the agent listens. A mistake elsewhere in the file must not cut its users off from it.
     pub fn socket(file: Option<&Path>, scope: Scope) -> Result<PathBuf> {
-        Ok(Self::read(file, scope, keys::parse_location)?
-            .settings
-            .node
-            .socket)
+        Ok(
+            Self::read(file, scope, input::read_text, keys::parse_location)?
+                .settings
+                .node
+                .socket,
+        )
     }
 
     fn read(
         file: Option<&Path>,
         scope: Scope,
+        text_of: fn(&Path, Size) -> std::io::Result<String>,
         parse: fn(&str, &Path) -> Result<Self>,
     ) -> Result<Self> {
         let path = file.map_or_else(|| scope.config_file(), Path::to_owned);
-        let mut config = match crate::input::read_text(&path, Size::mib(1)) {
+        let mut config = match text_of(&path, Size::mib(1)) {
             Ok(text) => parse(&text, &std::path::absolute(&path)?)?,
-            Err(error) if file.is_none() && is_absent(error.kind(), scope) => Self::default(),
+            Err(_) if file.is_none() && is_absent(&path, scope) => Self::default(),
             Err(error) => {
                 return Err(error)
                     .with_context(|| format!("cannot read the config file {}", path.display()));
@@ -475,6 +483,8 @@ impl Config {
 }
 
 /// A user whose home cannot be entered, as after `su` without `-`, has no config of their own.
-fn is_absent(error: ErrorKind, scope: Scope) -> bool {
-    error == ErrorKind::NotFound || (scope == Scope::User && error == ErrorKind::PermissionDenied)
+fn is_absent(path: &Path, scope: Scope) -> bool {
+    let is_denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
+    input::is_left_out(path)
+        || (scope == Scope::User && path.symlink_metadata().is_err_and(is_denied))
 }

@@ -18,7 +18,7 @@ use super::state;
 use super::tree::{self, Role};
 use super::users::Identity;
 use crate::config::Config;
-use crate::container::{ContainerId, ContainerSpec, Ending, Service};
+use crate::container::{ContainerId, ContainerSpec, Ending, Service, Umask};
 use crate::grant::Stock;
 use crate::hardware::probe;
 use crate::wire::Channel;
@@ -35,11 +35,13 @@ const OTHERS: [Signal; 4] = [
 /// `warn` hears what will not be enforced.
 pub fn exec(
     config: &Config,
-    spec: ContainerSpec,
+    mut spec: ContainerSpec,
     service: Option<&str>,
     warn: fn(String),
 ) -> Result<Ending> {
     spec.validate()?;
+    spec.umask.get_or_insert(Umask(state::set_umask().bits()));
+    super::require_trusted_if_root(config)?;
     let identity = spec.user.as_deref().map(Identity::look_up).transpose()?;
     let identity = identity.filter(|identity| identity.uid != geteuid().as_raw());
     ensure!(

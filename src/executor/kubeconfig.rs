@@ -6,15 +6,18 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::Kubeconfig;
 
+use super::trust::{require_fixed_path, require_irreplaceable};
+use super::users::Identity;
 use crate::input::read_text;
 use crate::units::Size;
 
 /// The current context alone, with the contents of the files that it names.
-pub fn read(path: &Path) -> Result<Kubeconfig> {
-    gather(path).with_context(|| format!("cannot read the kubeconfig {}", path.display()))
+pub fn read(path: &Path, agent: Option<&Identity>) -> Result<Kubeconfig> {
+    gather(path, agent).with_context(|| format!("cannot read the kubeconfig {}", path.display()))
 }
 
-fn gather(path: &Path) -> Result<Kubeconfig> {
+fn gather(path: &Path, agent: Option<&Identity>) -> Result<Kubeconfig> {
+    require_irreplaceable(path, agent)?;
     let mut config = Kubeconfig::from_yaml(&read_text(path, Size::mib(4))?)?;
     config
         .contexts
@@ -39,8 +42,11 @@ fn gather(path: &Path) -> Result<Kubeconfig> {
 
     let text = |name: &mut Option<String>| {
         let file = name.take().map(|name| path.with_file_name("").join(name));
-        file.map(|file| read_text(&file, Size::mib(1)).with_context(|| file.display().to_string()))
-            .transpose()
+        let read = |file: std::path::PathBuf| {
+            require_fixed_path(&file, agent)?;
+            read_text(&file, Size::mib(1)).with_context(|| file.display().to_string())
+        };
+        file.map(read).transpose()
     };
     let data = |name: &mut Option<String>| {
         text(name).map(|text| text.map(|text| BASE64_STANDARD.encode(text)))

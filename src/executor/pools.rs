@@ -5,6 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::AtFlags;
 use serde::de::DeserializeOwned;
 
 use super::tree::Tree;
@@ -21,31 +22,35 @@ const STORED: &str = "pools";
 /// Its services again, so that an `exec` need not parse it all.
 const SERVICES: &str = "services";
 
-/// The pools in force. `None` if no pools file is.
-pub fn stored(folder: &Folder) -> Option<Plan> {
-    read(folder, STORED)
+/// The last good pools. While a pools file is in force, a failure here never means that there are none.
+pub fn stored(folder: &Folder) -> Result<Plan> {
+    read(folder, STORED).context("`nodeward reload` stores the pools again")
 }
 
 fn stored_services(folder: &Folder) -> Option<Services> {
-    read(folder, SERVICES).or_else(|| Some(stored(folder)?.services))
+    let of_plan = || Some(stored(folder).ok()?.services);
+    read(folder, SERVICES).ok().or_else(of_plan)
 }
 
-fn read<T: DeserializeOwned>(folder: &Folder, name: &str) -> Option<T> {
-    serde_json::from_slice(&folder.read(name).ok()?).ok()
+fn read<T: DeserializeOwned>(folder: &Folder, name: &str) -> Result<T> {
+    let read = || anyhow::Ok(serde_json::from_slice(&folder.read(name)?)?);
+    read().with_context(|| folder.cannot("read", name))
 }
 
 pub(super) fn store(folder: &Folder, plan: Option<&Plan>) -> Result<()> {
     let Some(plan) = plan else {
         folder.remove(SERVICES);
-        folder.remove(STORED);
-        return Ok(());
+        return folder.remove_durably(STORED);
     };
     // The files are left alone if they can be, so that an agent can start on a full disk.
-    if stored(folder).as_ref() != Some(plan) {
+    let is_for_agent = |stat: rustix::fs::Stat| stat.st_mode & 0o004 != 0;
+    if stored(folder).ok().as_ref() != Some(plan)
+        || !rustix::fs::statat(folder, STORED, AtFlags::empty()).is_ok_and(is_for_agent)
+    {
         folder.remove(SERVICES);
         folder.replace(STORED, &serde_json::to_vec(plan)?, true)?;
     }
-    if read(folder, SERVICES).as_ref() != Some(&plan.services) {
+    if read(folder, SERVICES).ok().as_ref() != Some(&plan.services) {
         // Without this copy the plan is read.
         let _ = folder.replace(SERVICES, &serde_json::to_vec(&plan.services)?, true);
     }
@@ -60,7 +65,7 @@ pub(super) fn services(folder: Option<&Folder>, config: &Config) -> Result<Servi
     let main = config.main_service();
     let last_good = folder.and_then(stored_services);
     let read = pools::load_services(file).and_then(|services| {
-        if last_good.as_ref().is_some_and(|good| *good != services) {
+        if last_good.as_ref() != Some(&services) {
             // A change counts only if the whole file is good.
             config.load_pools()?;
         }
@@ -71,7 +76,7 @@ pub(super) fn services(folder: Option<&Folder>, config: &Config) -> Result<Servi
 
 /// Brings the files that a ResourceManager reads up to date with `set`.
 pub(super) fn export(folder: &Folder, config: &Config, set: &str) -> Result<()> {
-    let plan = stored(folder).unwrap_or_default().with_set(set)?;
+    let plan = stored(folder)?.with_set(set)?;
     for (format, path) in [
         (Format::Fair, &config.pools.export_fair),
         (Format::Capacity, &config.pools.export_capacity),

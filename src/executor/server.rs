@@ -22,7 +22,7 @@ use super::record::Record;
 use super::resize::resize;
 use super::state::{self, RECORDS, SOCKET};
 use super::tree::{self, AGENT_LOCK, Role, Tree};
-use super::trust::{WHAT_ROOT_READS, require_trusted, require_unwritable};
+use super::trust::require_trusted;
 use super::users::{Identity, Rules};
 use super::web_secrets;
 use crate::config::{Config, Scope};
@@ -64,7 +64,7 @@ impl Server {
         match config.load_pools() {
             Ok(plan) => super::pools::store(&folder, plan.as_ref())?,
             // The agent is told of it, and goes on with the old pools.
-            Err(_) if super::pools::stored(&folder).is_some() => {}
+            Err(_) if super::pools::stored(&folder).is_ok() => {}
             Err(error) => return Err(error),
         }
         let (tree_in_use, tree) = tree::claim(&folder, config, Role::Executor)?;
@@ -112,7 +112,6 @@ impl Server {
     /// Serves until TERM, INT or the end of `lifeline`. Containers go on after that.
     pub fn serve(mut self, lifeline: Option<&UnixStream>) -> Result<()> {
         std::env::set_current_dir("/")?;
-        rustix::process::umask(0o022.into());
         let handled: SigSet = [
             Signal::SIGCHLD,
             Signal::SIGTERM,
@@ -226,7 +225,10 @@ impl Server {
                 reply(link, Ok(self.configure(agent_starting)))
             }
             Request::Kubeconfig => reply(link, self.kubeconfig()),
-            Request::Keytab(which) => reply(link, self.tree.config.read_keytab(which)),
+            Request::Keytab(which) => reply(
+                link,
+                web_secrets::keytab(&self.tree.config, which, self.agent.as_ref()),
+            ),
             Request::Tls { known } => reply(
                 link,
                 web_secrets::tls(&self.tree.config, &known, self.agent.as_ref()),
@@ -315,9 +317,10 @@ impl Server {
                 "hadoop.security.authentication changes only when the agent is restarted"
             );
             let plan = new.load_pools()?;
-            let tree = self.tree.reconfigure(&self.folder, &new)?;
-            super::pools::store(&self.folder, plan.as_ref())?;
-            anyhow::Ok(tree)
+            let before = super::pools::stored(&self.folder).ok();
+            super::pools::store(&self.folder, plan.as_ref())
+                .and_then(|()| self.tree.reconfigure(&self.folder, &new))
+                .inspect_err(|_| drop(super::pools::store(&self.folder, before.as_ref())))
         };
         match apply() {
             Ok(in_force) => Configured {
@@ -339,8 +342,7 @@ impl Server {
             .kubeconfig
             .as_deref()
             .context("kubernetes.kubeconfig is not set")?;
-        require_unwritable(path, self.agent.as_ref(), WHAT_ROOT_READS)?;
-        super::kubeconfig::read(path)
+        super::kubeconfig::read(path, self.agent.as_ref())
     }
 
     fn forget(&self, id: &ContainerId) -> Result<()> {

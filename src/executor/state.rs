@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{Gid, Uid, fchown, fchownat};
-use rustix::fs::{AtFlags, Mode};
+use rustix::fs::{AtFlags, FileType, Mode};
 
 use super::users::Identity;
 use crate::folder::Folder;
@@ -33,6 +33,12 @@ pub const LIVE: &str = "live";
 pub const GRANTS: &str = "grants";
 const EXECUTOR: &str = "executor";
 const AGENT: &str = "agent";
+
+/// Sets the umask under which the agent can read the files and cgroups that we make, and nobody else
+/// can write them. Returns the caller's.
+pub fn set_umask() -> Mode {
+    rustix::process::umask(Mode::from(0o022))
+}
 
 fn state_root(state_dir: &Path) -> Result<Folder> {
     let root = Folder::create(state_dir)
@@ -69,6 +75,13 @@ impl AgentFolders {
             let (uid, gid) = (Uid::from_raw(agent.uid), Gid::from_raw(agent.gid));
             fchown(&executor, None, Some(gid))?;
             rustix::fs::fchmod(&executor, Mode::from(0o750))?;
+            // An earlier version made these under its caller's umask.
+            for name in executor.names(".")? {
+                let stat = rustix::fs::statat(&executor, &name, AtFlags::SYMLINK_NOFOLLOW);
+                if stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {
+                    let _ = rustix::fs::chmodat(&executor, &name, 0o644.into(), AtFlags::empty());
+                }
+            }
             hand_over(&own, uid, gid).with_context(|| own.cannot("give the agent", ""))?;
         }
         rustix::fs::fchmod(&own, Mode::from(0o700))?;

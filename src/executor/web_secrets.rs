@@ -1,13 +1,14 @@
-//! Reads the secrets of YARN's web and shuffle ports for the agent, whose files they are not.
+//! Reads YARN's keytabs, and the secrets of its web and shuffle ports, for the agent, whose files they are not.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::trust::require_irreplaceable;
+use super::trust::{require_fixed_path, require_irreplaceable};
 use super::users::Identity;
 use crate::config::Config;
 use crate::hadoop::conf::SiteConfig;
+use crate::hadoop::keytab::Keytab;
 use crate::hadoop::ssl::{Files, Material};
 use crate::input::read_bytes;
 use crate::units::Size;
@@ -16,6 +17,11 @@ const PREFIX: &str = "hadoop.http.authentication.";
 
 fn conf_dir(config: &Config) -> Result<&Path> {
     (config.yarn.conf_dir.as_deref()).context("yarn.conf-dir is not set")
+}
+
+pub fn keytab(config: &Config, which: Keytab, agent: Option<&Identity>) -> Result<Vec<u8>> {
+    require_fixed_path(config.keytab_path(which)?, agent)?;
+    config.read_keytab(which)
 }
 
 /// The keystore's key and certificates. Its password stays here.

@@ -85,6 +85,15 @@ impl Expression {
         }
     }
 
+    /// Without a `!`, one more label cannot turn a match into a mismatch.
+    pub fn has_negation(&self) -> bool {
+        match self {
+            Self::Label(_) => false,
+            Self::Not(_) => true,
+            Self::All(parts) | Self::Any(parts) => parts.iter().any(Self::has_negation),
+        }
+    }
+
     /// Every label that it names, in order.
     pub fn labels(&self) -> Vec<&str> {
         match self {

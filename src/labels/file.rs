@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::MAX_LABELS;
@@ -36,6 +36,7 @@ pub struct LabelsFile<'a> {
 
 impl<'a> LabelsFile<'a> {
     pub fn parse(text: &'a str, location: &'a str) -> Result<Self> {
+        crate::input::require_content(text).map_err(|error| anyhow!("{location}: {error}"))?;
         let mut lines = Vec::new();
         for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
             // Files that were joined keep their byte-order marks.

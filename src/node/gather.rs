@@ -159,9 +159,7 @@ impl Node {
         self.note_gathered(|gathered| {
             let mut before = std::mem::take(&mut gathered.scripts);
             for (script, answer) in scripts.iter().zip(answers) {
-                let name = [&[script.program.display().to_string()], &*script.arguments]
-                    .concat()
-                    .join(" ");
+                let name = command_line(script);
                 let provided = answer
                     .map_err(|error| outcome = Err(error.context(format!("label script {name}"))));
                 if let Some(provided) = provided.ok().or(before.remove(&name)) {
@@ -185,6 +183,12 @@ impl Node {
             let _ = reports.changed().await;
         }
     }
+}
+
+pub(super) fn command_line(script: &Script) -> String {
+    [&[script.program.display().to_string()], &*script.arguments]
+        .concat()
+        .join(" ")
 }
 
 /// The host's name, and its addresses but for those that mean another host to everyone else.

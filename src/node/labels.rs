@@ -1,6 +1,6 @@
 //! The node's labels from every source, the administrator's changes to them, and whom they let in.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +8,8 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::RefusalKind::Invalid;
-use super::{Job, Node, NodeReport};
+use super::gather::command_line;
+use super::{Job, Node, NodeReport, Store};
 use crate::config::{Config, Partitioning};
 use crate::folder::Folder;
 use crate::labels::{self, Expression, MAX_LABELS, Source, Sourced};
@@ -17,6 +18,8 @@ use crate::units::Size;
 
 /// The administrator's set has a file of its own in the agent's folder, which `check` can read with no agent.
 const ADMINISTERED: &str = "labels.json";
+/// The journal's copy of it, for when that file cannot be read.
+pub(super) const ADMINISTERED_COPY: &str = "node/administered-labels";
 
 #[derive(Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(utoipa::ToSchema))]
@@ -55,16 +58,16 @@ pub fn administered(folder: &Folder) -> Result<Option<Vec<String>>> {
 
 fn store_administered(folder: &Folder, set: Option<&[String]>) -> Result<()> {
     match set {
-        Some(set) => {
-            let mut draft = folder.create_file("labels.draft")?;
-            draft.set_len(0)?;
-            draft.write_all(&serde_json::to_vec(set)?)?;
-            draft.sync_all()?;
-            rustix::fs::renameat(folder, "labels.draft", folder, ADMINISTERED)?;
-        }
-        None => folder.remove(ADMINISTERED),
+        Some(set) => folder.replace(ADMINISTERED, &serde_json::to_vec(set)?, true),
+        None => folder.remove_durably(ADMINISTERED),
     }
-    Ok(folder.dir().sync_all()?)
+}
+
+pub(super) fn copy_administered(store: &Store, set: Option<&[String]>) {
+    // No copy is better than an outdated one.
+    if set.is_none_or(|set| store.put(ADMINISTERED_COPY, &set).is_err()) {
+        store.remove(ADMINISTERED_COPY);
+    }
 }
 
 /// What overrides the labels that `config` gives.
@@ -141,6 +144,19 @@ impl NodeReport {
         labels::distinct(self.sourced_labels().iter().map(|sourced| &sourced.label))
     }
 
+    /// A source of labels that has never been read, so that the node may have more than it knows.
+    pub(super) fn unread_labels(&self) -> Option<&'static str> {
+        let (config, gathered) = (&self.config, &self.gathered);
+        let is_unread = |script| !gathered.scripts.contains_key(&command_line(script));
+        if self.administered_lost {
+            Some("the administrator's set")
+        } else if config.node.labels_file.is_some() && gathered.file.location.is_empty() {
+            Some("the labels file")
+        } else {
+            (config.label_scripts().iter().any(is_unread)).then_some("a label script")
+        }
+    }
+
     /// The YARN partition that this node asks for.
     pub fn partition(&self) -> Option<&str> {
         let providers = self
@@ -182,6 +198,13 @@ impl NodeReport {
         if self.hardware_labels.is_empty() {
             return Some("the node's labels are not known yet".into());
         }
+        if expression.has_negation()
+            && let Some(source) = self.unread_labels()
+        {
+            return Some(format!(
+                "{source} has not been read, so this node may not match `{expression}`: see `nodeward labels`"
+            ));
+        }
         let mismatch = expression.mismatch(labels().as_ref())?;
         let whose = job
             .pool
@@ -220,7 +243,9 @@ impl NodeReport {
         let candidates = own.iter().chain(vocabulary).map(String::as_str);
         match labels::require_known(&expression, is_known, candidates) {
             Ok(()) => Ok(Some(expression)),
-            Err(error) if self.config.node.ignore_invalid_labels => {
+            Err(error)
+                if self.config.node.ignore_invalid_labels && self.unread_labels().is_none() =>
+            {
                 tracing::warn!("{error}; the job runs as if it had no label");
                 Ok(None)
             }
@@ -283,7 +308,8 @@ impl Node {
         store_administered(self.store.folder(), set.as_deref())
             .context("cannot store the labels")?;
         self.set_problem("labels: stored", None);
-        self.change_report(|report| report.administered = set);
+        copy_administered(&self.store, set.as_deref());
+        self.change_report(|report| (report.administered, report.administered_lost) = (set, false));
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Job, Node, State};
+use crate::config::Config;
 use crate::container::{ContainerId, Service};
 use crate::executor::protocol::{Command, Request};
 use crate::pools::{Amount, Person, Plan, PoolState};
@@ -61,9 +62,15 @@ async fn sleep_until(due_ms: Option<u64>) {
 }
 
 impl Node {
-    /// Takes up the pools that the executor has accepted.
-    pub(super) fn adopt_pools(&self, state: &mut State) {
-        let plan = crate::executor::pools::stored(&self.executor.folder).unwrap_or_default();
+    /// The pools that the executor accepted along with `config`.
+    pub(super) fn accepted_pools(&self, config: &Config) -> Result<Plan> {
+        match config.pools.file {
+            Some(_) => crate::executor::pools::stored(&self.executor.folder),
+            None => Ok(Plan::default()),
+        }
+    }
+
+    pub(super) fn adopt_pools(&self, state: &mut State, plan: Plan) {
         plan.notes.iter().for_each(|note| tracing::warn!("{note}"));
         state.pools = InForce {
             plan: plan.into(),

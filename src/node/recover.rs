@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::admit::TOKENS_KEPT;
 use super::gather::GATHERED;
 use super::job::{Admitted, DONE, JOB, Job, SPEC, key};
+use super::labels::{ADMINISTERED_COPY, administered, copy_administered};
 use super::report::DRAIN;
 use super::upkeep::LAST_NUMBER;
 use super::{ExecutorLink, Health, Node, NodeReport, State, Store};
@@ -31,14 +32,23 @@ impl Node {
                 agent_starting: true,
             })
             .await?;
-        let (administered, unreadable) = match super::administered(store.folder()) {
-            Ok(set) => (set, None),
-            Err(error) => (
-                None,
-                Some(format!(
-                    "{error:#}; the config's labels apply until `nodeward labels` changes them"
-                )),
-            ),
+        let (administered, administered_lost, unreadable) = match administered(store.folder()) {
+            Ok(set) => {
+                copy_administered(&store, set.as_deref());
+                (set, false, None)
+            }
+            Err(error) => {
+                // Not the config's list, from which the administrator may have removed some.
+                let copy: Option<Vec<String>> = store.get(ADMINISTERED_COPY)?;
+                let (is_lost, instead) = match copy {
+                    Some(_) => (false, "the last good labels stay in force"),
+                    None => (true, "the administrator's labels are missing"),
+                };
+                let problem = format!(
+                    "{error:#}; {instead} until `nodeward labels add` or `reset` stores them anew"
+                );
+                (Some(copy.unwrap_or_default()), is_lost, Some(problem))
+            }
         };
         let report = NodeReport {
             health: Health::at_start(&tree.config),
@@ -48,6 +58,7 @@ impl Node {
             gpu: None,
             hardware_labels: Vec::new(),
             administered,
+            administered_lost,
             gathered: store.get(GATHERED)?.unwrap_or_default(),
             labels_read: false,
             drain: store.get(DRAIN)?,
@@ -87,7 +98,7 @@ impl Node {
 
     fn recover(self: &Arc<Self>, state: &mut State) -> Result<()> {
         let is_stored = |prefix, id: &ContainerId| self.store.size_of(&key(prefix, id)).is_some();
-        self.adopt_pools(state);
+        self.adopt_pools(state, self.accepted_pools(&self.report().config)?);
         self.resize_queue(state, &self.report());
         self.recall_usage(state)?;
         state.finished = self.stored_ids(DONE).collect();

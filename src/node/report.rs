@@ -32,6 +32,8 @@ pub struct NodeReport {
     pub hardware_labels: Vec<String>,
     /// The administrator's set, which stands in for the config's labels.
     pub administered: Option<Vec<String>>,
+    /// Whether that set is empty only because no copy of it could be read.
+    pub administered_lost: bool,
     pub gathered: Gathered,
     /// Whether the labels file and scripts have been asked since the start.
     pub labels_read: bool,
@@ -116,7 +118,8 @@ impl Node {
         change(&mut report);
         if report != *self.report() {
             let before = self.reports.send_replace(report.into());
-            if before.sourced_labels() != self.report().sourced_labels() {
+            let of_labels = |it: &NodeReport| (it.sourced_labels(), it.unread_labels());
+            if of_labels(&before) != of_labels(&self.report()) {
                 self.review_all(&mut self.state());
             }
             let closed = self.report().closed();
@@ -192,14 +195,17 @@ impl Node {
         let tree = configured.in_force;
         tracing::info!("reloaded the config: {}", tree.capacity.cpu_arithmetic);
         self.state().standings.clear();
-        self.adopt_pools(&mut self.state());
+        let adopted = (self.accepted_pools(&tree.config))
+            .map(|plan| self.adopt_pools(&mut self.state(), plan))
+            .context("the config was applied, but the old pools stay in force");
+        self.set_problem("pools", adopted.as_ref().err().map(|it| format!("{it:#}")));
         self.change_report(|report| {
             (report.config, report.capacity, report.placement) =
                 (tree.config, tree.capacity, tree.placement)
         });
         self.admit(&mut self.state());
         self.refresh_labels_briefly().await;
-        Ok(())
+        adopted
     }
 
     pub(super) fn note_refused_config(&self, refusal: Option<&str>) {
