@@ -19,8 +19,11 @@ pub enum Reading {
 
 impl Reading {
     pub fn of(identifier: &str) -> Self {
-        let only_regex =
-            identifier.contains(".*") || identifier.contains(['[', '(', '\\', '+', '|']);
+        // As a regular expression, `10.1.*` would match 10.100.0.1.
+        let is_address = identifier.starts_with(|c: char| c.is_ascii_digit())
+            && (identifier.chars()).all(|c| c.is_ascii_digit() || ".*?".contains(c));
+        let only_regex = (identifier.contains(".*") && !is_address)
+            || identifier.contains(['[', '(', '\\', '+', '|']);
         match only_regex || between_slashes(identifier).is_some() {
             true => Self::Regex,
             false => Self::Glob,
@@ -170,6 +173,7 @@ mod tests {
             ),
             ("10.0.0.?", Reading::Glob, "10.0.0.7", "10.0.0.77"),
             ("n1.*", Reading::Regex, "N12.example.com", "an1"),
+            ("10.1.*", Reading::Glob, "10.1.0.1", "10.100.0.1"),
             ("a|b", Reading::Regex, "b", "ab"),
             ("/n1?/", Reading::Regex, "n", "n12"),
             (r"(?!gpu)\p{Alpha}+\Q.a\E", Reading::Regex, "cpu.a", "gpu.a"),
