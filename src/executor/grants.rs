@@ -74,6 +74,14 @@ pub fn held(folder: &Folder, boot_id: &str) -> Vec<Holding> {
     Vec::from_iter(entries(folder).filter(|holding| holding.counts(folder, boot_id)))
 }
 
+/// The processes of a container that has a grant.
+pub(super) fn pids(folder: &Folder, boot_id: &str, id: &str) -> BTreeSet<i32> {
+    let holding = Holding::read(folder, id);
+    holding
+        .map(|it| it.pids(folder, boot_id))
+        .unwrap_or_default()
+}
+
 /// What the `exec`s hold. The agent knows the rest.
 pub fn held_by_execs(folder: &Folder, boot_id: &str) -> impl Iterator<Item = Holding> {
     entries(folder).filter(move |holding| holding.for_exec && holding.counts(folder, boot_id))

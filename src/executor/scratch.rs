@@ -3,8 +3,9 @@
 //! What is in one is its user's, who may swap any entry for a link at any moment. So it is walked by
 //! descriptor, no link is followed, and no file is opened.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -75,10 +76,35 @@ pub(super) fn ids(config: &Config, dir: &Path) -> Vec<String> {
     names.unwrap_or_default()
 }
 
-/// The bytes that a container's directory takes up. `None` if it is nested too deeply to tell.
-pub(super) fn used(config: &Config, dir: &Path, id: &str) -> Result<Option<u64>> {
+/// The bytes of the files that were deleted from `dir`, or made there with no name, and that `pids`
+/// hold open. Most languages' temporary files are such.
+fn deleted_but_open(dir: BorrowedFd, pids: &BTreeSet<i32>) -> Result<u64> {
+    let dir = std::fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd()))?;
+    let lists = (pids.iter()).flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
+    let sizes: BTreeMap<u64, u64> = (lists.flatten().flatten())
+        .map(|entry| entry.path())
+        .filter(|link| link.read_link().is_ok_and(|file| file.starts_with(&dir)))
+        .filter_map(|link| {
+            let (flags, wanted) = (AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS);
+            rustix::fs::statx(rustix::fs::CWD, link, flags, wanted).ok()
+        })
+        .filter(|stat| stat.stx_nlink == 0)
+        .map(|stat| (stat.stx_ino, stat.stx_blocks * 512))
+        .collect();
+    Ok(sizes.values().sum())
+}
+
+/// The bytes that the directory of a container with these processes takes up. `None` if it is nested
+/// too deeply to tell.
+pub(super) fn used(
+    config: &Config,
+    dir: &Path,
+    id: &str,
+    pids: &BTreeSet<i32>,
+) -> Result<Option<u64>> {
     let own = parent(config, dir)?.file(id, OFlags::DIRECTORY)?;
-    let mut total = Some(0);
+    // Before the walk, so that a file which is deleted meanwhile does not count twice.
+    let mut total = Some(deleted_but_open(own.as_fd(), pids)?);
     walk(own.into(), 0, false, &mut |_, _, stat, too_deep| {
         let names = if is_dir(stat) {
             1

@@ -100,7 +100,8 @@ impl Watcher<'_> {
         let Some(granted) = &self.grant.scratch else {
             return;
         };
-        let Ok(used) = scratch::used(&self.tree.config, &granted.dir, self.id) else {
+        let pids = grants::pids(self.folder, &self.tree.boot_id, self.id);
+        let Ok(used) = scratch::used(&self.tree.config, &granted.dir, self.id, &pids) else {
             return;
         };
         self.seen.gauges.scratch_bytes = used;

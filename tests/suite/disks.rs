@@ -83,6 +83,18 @@ fn a_job_over_its_scratch_size_is_ended_and_a_power_cut_leaves_nothing() {
 }
 
 #[test]
+fn a_deleted_file_that_is_open_counts_once_against_the_scratch_size() {
+    let Some(host) = small_disk() else { return };
+    let fill =
+        "exec 3>$TMPDIR/data 4>&3; rm $TMPDIR/data; head -c 2097152 /dev/zero >&3; sleep 1000";
+    host.nodeward("exec --scratch 1m")
+        .sh(fill)
+        .finish()
+        .exits(137)
+        .says(&["holds 2 MiB"]);
+}
+
+#[test]
 fn without_a_scratch_folder_the_fix_is_named() {
     let Some(host) = Sandbox::new("") else { return };
     host.nodeward("exec --scratch 1g -- true")
