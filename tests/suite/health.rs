@@ -26,11 +26,12 @@ fn a_health_script_closes_the_node_and_opens_it_again() {
             .to_string()
             .contains("make it executable")
     });
-    assert_eq!(closed(&host), None);
+    mentions(closed(&host).unwrap(), &["make it executable"]);
+    assert!(host.status()["health"]["unhealthy"].is_null());
+    fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
 
     let running = host.started(&host.submit("--vcores 0.1", "exec sleep 600"));
     fs::write(&verdict, "ERROR: a fan has stopped\n").unwrap();
-    fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
     assert!(wait_for("the node to close", || closed(&host)).ends_with("ERROR: a fan has stopped"));
     assert!(host.status()["health"]["unhealthy"].is_string());
     let waiting = host.submit("--vcores 0.1", "exit 4");

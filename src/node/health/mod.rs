@@ -6,6 +6,7 @@
 mod disk;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use tokio::sync::watch;
@@ -65,11 +66,7 @@ impl Node {
         let findings = watch::Sender::new(vec![None; scripts.len() + checks.disks.len()]);
         let note = |slot: usize, finding: Health| {
             let unusable = scripts.iter().find(|script| !script.is_executable());
-            let problem = unusable.map(|script| {
-                let program = script.program.display();
-                format!("the health script {program} is not run: make it executable for the agent's account")
-            });
-            self.set_problem("health script", problem);
+            self.set_problem("health script", unusable.map(not_run));
             findings.send_modify(|findings| findings[slot] = Some(finding));
             let findings = findings.borrow().clone();
             let pending = findings.contains(&None).then_some(&before);
@@ -83,8 +80,11 @@ impl Node {
         let disks =
             disks.map(|(group, slot)| watch_disks(group, move |finding| note(slot, finding)));
         let scripts = scripts.iter().zip(0..);
-        let scripts =
-            scripts.map(|(script, slot)| watch_script(script, move |finding| note(slot, finding)));
+        let own = self.report().config.health.script.clone();
+        let scripts = scripts.map(|(script, slot)| {
+            let is_own = own.as_ref() == Some(&script.program);
+            watch_script(script, is_own, move |finding| note(slot, finding))
+        });
         join(join_all(scripts), join_all(disks)).await;
     }
 
@@ -113,16 +113,25 @@ impl Node {
     }
 }
 
-async fn watch_script(script: &Script, note: impl Fn(Health)) {
+fn not_run(script: &Script) -> String {
+    let program = script.program.display();
+    format!("the health script {program} is not run: make it executable for the agent's account")
+}
+
+/// `is_own` tells `health.script` from those of `yarn-site.xml`.
+async fn watch_script(script: &Script, is_own: bool, note: impl Fn(Health)) {
     loop {
-        // Hadoop ignores such a script too: a stale path must not cost the node its containers.
-        let unhealthy = match script.is_executable() {
-            true => script.complaint().await,
-            false => None,
-        };
-        note(Health {
-            unhealthy,
-            ..Health::default()
+        while is_own && !script.is_executable() {
+            note(Health {
+                paused: Some(not_run(script)),
+                ..Health::default()
+            });
+            sleep(script.interval.0.min(Duration::from_secs(1))).await;
+        }
+        // Hadoop ignores one that it cannot run: a stale path must not cost the node its containers.
+        note(match script.is_executable() {
+            true => script.verdict().await,
+            false => Health::default(),
         });
         sleep(script.interval.0).await;
     }
