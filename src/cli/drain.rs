@@ -1,11 +1,13 @@
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::output::say;
 use crate::api::DrainBody;
 use crate::api::client::{Agent, Request};
-use crate::node::{ContainerState, Status};
+use crate::container::ContainerId;
+use crate::node::{ContainerState, ContainerView, Status};
 use crate::units::Span;
 
 #[derive(clap::Args)]
@@ -35,14 +37,26 @@ pub fn main(args: Args, config: Option<&Path>) -> Result<()> {
     if args.wait {
         let agent = agent.patiently();
         for job in agent
-            .ask::<Vec<crate::node::ContainerView>>(&super::ps::list(false))?
+            .ask::<Vec<ContainerView>>(&super::ps::list(false))?
             .iter()
             .filter(|job| job.state == ContainerState::Running)
         {
-            super::wait::for_end(&agent, &job.id)?;
+            while is_running(&agent, &job.id)? {
+                std::thread::sleep(Duration::from_millis(100));
+            }
         }
     }
     Ok(())
+}
+
+/// To wait for a job's end would not do: one that fails may be queued again, until the drain is over.
+fn is_running(agent: &Agent, id: &ContainerId) -> Result<bool> {
+    let answer = agent.send(&Request::get(&format!("containers/{id}")))?;
+    let has_expired = answer.status == 404;
+    Ok(
+        !has_expired
+            && answer.accepted()?.json::<ContainerView>()?.state == ContainerState::Running,
+    )
 }
 
 pub fn resume(config: Option<&Path>) -> Result<()> {

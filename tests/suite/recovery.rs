@@ -234,3 +234,18 @@ fn a_job_whose_input_went_with_its_run_does_not_start() {
     mentions(&job["message"], &["input", "submit it again"]);
     assert!(!host.path("work/output").exists());
 }
+
+#[test]
+fn a_drain_does_not_wait_for_a_job_that_is_queued_again() {
+    let Some(host) = Sandbox::new("") else { return };
+    let _agent = host.start_agent();
+    let id = host.submit("--retries 1", &format!("{}; exit 1", until("go")));
+    host.started(&id);
+    let drain = host.nodeward("drain --wait").start();
+    drain.prints("draining");
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    assert!(drain.process.is_alive());
+    host.touch("go");
+    drain.finish().succeeds();
+    assert_eq!(host.show(&id)["state"], "queued");
+}
