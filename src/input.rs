@@ -97,3 +97,24 @@ pub fn unescape_mount(field: &str) -> PathBuf {
     }
     OsString::from_vec(bytes).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_behind_a_link_to_nowhere_was_not_left_out() {
+        let root = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("nowhere", root.path().join("broken")).unwrap();
+        std::os::unix::fs::symlink(".", root.path().join("sound")).unwrap();
+        for (name, expected) in [
+            ("file", true),
+            ("folder/file", true),
+            ("sound/file", true),
+            ("broken", false),
+            ("broken/file", false),
+        ] {
+            assert_eq!(is_left_out(&root.path().join(name)), expected, "{name}");
+        }
+    }
+}

@@ -3,9 +3,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::config::{Config, Scope};
-use crate::executor::Server;
 use crate::executor::state::{AgentFolders, set_umask};
 use crate::executor::users::Identity;
+use crate::executor::{Server, require_trusted_if_root};
 
 pub fn main(config_file: Option<&Path>) -> Result<()> {
     ensure!(
@@ -13,6 +13,7 @@ pub fn main(config_file: Option<&Path>) -> Result<()> {
         "the executor is the half that runs as root; without root, `nodeward agent` starts its own"
     );
     let config = Config::load(config_file, Scope::System)?;
+    require_trusted_if_root(&config)?;
     set_umask();
     let agent = Identity::of_agent()?;
     AgentFolders::prepare(&config.node.state_dir, Some(&agent))?;

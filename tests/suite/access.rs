@@ -123,9 +123,58 @@ fn root_trusts_no_file_that_others_can_write() {
         .finish()
         .refuses(&["nodeward.toml", "chmod go-w"]);
     set_mode("nodeward.toml", 0o644);
+    fs::create_dir(host.path("state")).unwrap();
     set_mode("state", 0o777);
     host.nodeward("agent")
         .finish()
         .refuses(&["state", "chmod go-w"]);
     assert!(!host.socket().exists());
+}
+
+#[test]
+fn root_trusts_no_file_that_others_can_replace() {
+    let Some(host) = Sandbox::new("") else { return };
+    let script = "mkdir -m 755 outer outer/inner; echo '#' >outer/inner/file; echo '#' >file
+        ln -s ../file outer/link; ln -s outer/link by-link
+        echo '<configuration/>' >outer/inner/yarn-site.xml; chmod 644 file outer/inner/*";
+    let sh = |script: &str| {
+        host.shell(script)
+            .current_dir(host.path(""))
+            .finish()
+            .succeeds()
+    };
+    sh(script);
+    host.put(
+        "including.xml",
+        "<configuration><include href='outer/inner/yarn-site.xml'/></configuration>",
+    );
+    let outer = format!("chmod go-w {}`", host.path("outer").display());
+    sh("chmod 777 outer");
+    for config in [
+        "pools.file = 'outer/inner/file'",
+        "pools.file = 'by-link'",
+        "yarn.conf-dir = 'outer/inner'",
+        "gpu.nvml-library = 'outer/inner/file'",
+    ] {
+        host.configure(config);
+        for verb in ["agent", "check", "exec true"] {
+            host.nodeward(verb).finish().refuses(&[&outer]);
+        }
+    }
+    host.configure("pools.file = 'including.xml'");
+    host.nodeward("agent").finish().refuses(&[&outer]);
+    host.configure("");
+    sh("cp nodeward.toml outer/inner");
+    let mut agent = host.nodeward("--config outer/inner/nodeward.toml agent");
+    agent.current_dir(host.path(""));
+    agent.finish().refuses(&[&outer]);
+
+    // In a sticky folder, root's entries are safe, and another's may have been planted.
+    sh("chmod 1777 outer");
+    host.configure("pools.file = 'by-link'");
+    let _agent = host.start_agent();
+    sh(&format!("chown -h {ALICE} outer/link"));
+    host.nodeward("reload")
+        .finish()
+        .refuses(&["anybody could have put", "outer/link"]);
 }

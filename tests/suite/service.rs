@@ -366,6 +366,8 @@ mod slow {
             return;
         };
         let work = service.work.path();
+        // Root takes no rules from a folder that everybody can write.
+        fs::set_permissions(work, fs::Permissions::from_mode(0o755)).unwrap();
         let put = |path: &Path, bytes: &[u8], mode| {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, bytes).unwrap();
