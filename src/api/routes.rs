@@ -23,8 +23,8 @@ use crate::container::{ContainerId, ContainerSpec};
 use crate::executor::logs::Stream;
 use crate::node::RefusalKind::{Forbidden, Gone, NotFound};
 use crate::node::{
-    Attach, Caller, Client, ContainerView, Job, LabelChange, LabelsView, Node, PoolsView, Status,
-    Submission, Used,
+    Attach, Caller, Client, ContainerView, EXECUTOR_DOWN, Job, LabelChange, LabelsView, Node,
+    PoolsView, Status, Submission, Used,
 };
 use crate::pools::Plan;
 use crate::units::Span;
@@ -121,6 +121,9 @@ fn own_job(node: &Node, caller: Caller, id: &ContainerId) -> Answer<Job> {
     let job = node.job(id)?;
     match caller.may_act_on(&job) {
         true => Ok(job),
+        false if node.report().executor_is_down() => Err(Failure(anyhow::anyhow!(
+            "container {id} is not yours, and other rights to it cannot be looked up: {EXECUTOR_DOWN}"
+        ))),
         false => Err(Forbidden
             .because(format!(
                 "container {id} is not yours: ask {} or an administrator",
@@ -130,9 +133,15 @@ fn own_job(node: &Node, caller: Caller, id: &ContainerId) -> Answer<Job> {
     }
 }
 
-fn require_admin(caller: Caller) -> Answer<()> {
+fn require_admin(node: &Node, caller: Caller) -> Answer<()> {
+    let report = node.report();
     match caller.admin {
         true => Ok(()),
+        false if report.executor_is_down() && !report.config.node.admins.is_empty() => {
+            Err(Failure(anyhow::anyhow!(
+                "only root may do this now, because node.admins cannot be looked up: {EXECUTOR_DOWN}"
+            )))
+        }
         false => Err(Forbidden
             .because("only root, the agent's owner and node.admins may do this")
             .into()),
@@ -468,11 +477,11 @@ async fn kill(
         {
             node.signal(&id, signal)?
         }
+        _ if job.admitted.is_none() => node.cancel(&id)?,
         _ => node.stop(&id),
     }
-    if job.admitted.is_none() || job.retries > 0 {
-        // A cancelled job must not come back after a power cut.
-        node.store().sync().await?;
+    if body.signal.is_none_or(crate::node::ends_a_process) {
+        node.confirm_stop(&id).await?;
     }
     if let Some(patience) = body.wait {
         let _ = tokio::time::timeout(patience.0, node.wait(&id)).await;
@@ -499,7 +508,7 @@ async fn change_labels(
     caller: Caller,
     JsonBody(change): JsonBody<LabelChange>,
 ) -> Answer<Json<LabelsView>> {
-    require_admin(caller)?;
+    require_admin(&node, caller)?;
     node.change_labels(&change)?;
     Ok(labels(State(node)).await)
 }
@@ -510,7 +519,7 @@ async fn change_labels(
     responses((status = 200, description = "The labels", body = LabelsView)),
 ))]
 async fn refresh_labels(State(node): Shared, caller: Caller) -> Answer<Json<LabelsView>> {
-    require_admin(caller)?;
+    require_admin(&node, caller)?;
     node.refresh_labels().await.map_err(invalid)?;
     Ok(labels(State(node)).await)
 }
@@ -564,7 +573,7 @@ async fn drain(
     caller: Caller,
     JsonBody(body): JsonBody<DrainBody>,
 ) -> Answer<Json<Status>> {
-    require_admin(caller)?;
+    require_admin(&node, caller)?;
     if body
         .reason
         .as_ref()
@@ -584,7 +593,7 @@ async fn drain(
     responses((status = 200, description = "The node", body = Status)),
 ))]
 async fn resume(State(node): Shared, caller: Caller) -> Answer<Json<Status>> {
-    require_admin(caller)?;
+    require_admin(&node, caller)?;
     node.resume().await?;
     status(State(node)).await
 }
@@ -595,7 +604,7 @@ async fn resume(State(node): Shared, caller: Caller) -> Answer<Json<Status>> {
     responses((status = 200, description = "The node", body = Status)),
 ))]
 async fn reload(State(node): Shared, caller: Caller) -> Answer<Json<Status>> {
-    require_admin(caller)?;
+    require_admin(&node, caller)?;
     node.reload().await?;
     status(State(node)).await
 }

@@ -15,9 +15,9 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::config::{Config, Scope};
-use crate::executor::Server;
 use crate::executor::state::{AgentFolders, lock_role, set_umask};
 use crate::executor::users::{AGENT_ACCOUNT, Identity};
+use crate::executor::{Server, require_trusted_if_root};
 use crate::node::Node;
 use crate::units::Size;
 use crate::yarn;
@@ -30,6 +30,7 @@ pub fn main(config_file: Option<&Path>) -> Result<()> {
         true => Config::load_own(config_file, Scope::System)?,
         false => Config::load(config_file, Scope::of_this_process())?,
     };
+    require_trusted_if_root(&config)?;
     let state_dir = &config.node.state_dir;
     if !is_service {
         set_umask();
@@ -40,6 +41,9 @@ pub fn main(config_file: Option<&Path>) -> Result<()> {
         false => AgentFolders::prepare(state_dir, account.as_ref())?,
     };
     lock_role(folders.own.dir(), "agent", state_dir)?;
+    if is_service {
+        crate::node::await_executor(&folders.executor)?;
+    }
     let listener = crate::api::bind(&config.node.socket)?;
     let executor = (!is_service)
         .then(|| Server::start(config_file, &config, account.clone(), yarn::work)?.spawn())
@@ -118,9 +122,14 @@ async fn serve(
         signal(SignalKind::interrupt())?,
     );
     let hangup = signal(SignalKind::hangup())?;
+    // A write past a limit on file size is then an error like any other, and does not end the agent.
+    let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let mut member = None;
     let work = async {
         let node = Node::start(folders).await?;
+        if executor.is_none() {
+            tokio::spawn(node.clone().watch_executor());
+        }
         let report = node.report();
         report
             .placement

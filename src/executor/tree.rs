@@ -32,7 +32,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 const TREE: &str = "tree";
 const USERS_LOCK: &str = "users.lock";
-pub(super) const AGENT_LOCK: &str = "agent.lock";
+pub const AGENT_LOCK: &str = "agent.lock";
 
 /// What the `tree` file holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

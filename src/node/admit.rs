@@ -75,12 +75,12 @@ impl Node {
             user: user.into(),
             service,
         };
-        let standing: Arc<Standing> = self
-            .executor
-            .open(&request)
-            .await?
-            .0
-            .map_err(|refusal| Invalid.because(refusal))?;
+        let answer = match service {
+            Service::Local => self.ask_promptly(&request).await?,
+            // A container that fails counts against its application, so it had better wait.
+            Service::Yarn => self.executor.open(&request).await?.0,
+        };
+        let standing: Arc<Standing> = answer.map_err(|refusal| Invalid.because(refusal))?;
         let standings = &mut self.state().standings;
         standings.retain(|_, (at, _)| at.elapsed() < STANDING_LIFE);
         standings.insert(cache_key, (Instant::now(), standing.clone()));

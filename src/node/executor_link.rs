@@ -15,7 +15,7 @@ use crate::hadoop::keytab::{self, Keytab};
 use crate::wire::AsyncChannel;
 
 /// How long a question waits for an executor that is restarting.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Waits before try number `tries + 1`: 2 ms at first, a second at most.
 pub(super) async fn pause(tries: u32) {

@@ -31,6 +31,10 @@ pub fn ends_a_process(signal: i32) -> bool {
     [SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM].contains(&signal)
 }
 
+pub(super) fn cancelled() -> Ending {
+    Ending::without_status(Reason::Killed, "cancelled before it started")
+}
+
 impl Node {
     fn with_live<T>(&self, id: &ContainerId, read: impl FnOnce(&mut Live) -> T) -> Option<T> {
         self.state().live.get_mut(id).map(|live| read(live))
@@ -64,7 +68,8 @@ impl Node {
         }
     }
 
-    /// `None` if the container did not start, because an `exec` took part of its grant.
+    /// `None` if the container did not start, because an `exec` took part of its grant or the
+    /// executor is down.
     async fn reach_end(&self, id: &ContainerId, fresh: bool) -> Result<Option<Ending>> {
         let (mail, service) = self
             .with_live(id, |live| (live.mail.clone(), live.job.service))
@@ -100,9 +105,22 @@ impl Node {
                     _ => None,
                 });
             }
-            pause(tries).await;
+            match self.stranded(id) {
+                Some(job) if job.stop_asked || job.end_signalled => return Ok(Some(cancelled())),
+                Some(_) if service == Service::Local => return Ok(None),
+                _ => pause(tries).await,
+            }
         }
         unreachable!("the tries do not end")
+    }
+
+    /// The job, if it was admitted but the executor went down before it heard of it.
+    fn stranded(&self, id: &ContainerId) -> Option<Job> {
+        self.report().executor_down_since?;
+        let job = self.with_live(id, |live| live.started.is_none().then(|| live.job.clone()))??;
+        let is_of_this_boot = job.admitted.as_ref()?.boot_id == self.boot_id;
+        let has_begun = self.history(&job).is_some_and(|history| history.begun);
+        (is_of_this_boot && !has_begun).then_some(job)
     }
 
     async fn await_client(&self, id: &ContainerId, mail: &Notify) {
@@ -342,15 +360,38 @@ impl Node {
             return;
         };
         if live.job.admitted.is_none() {
-            self.finish(
-                state,
-                id,
-                Ending::without_status(Reason::Killed, "cancelled before it started"),
-            );
+            self.finish(state, id, cancelled());
         } else if !std::mem::replace(&mut live.job.stop_asked, true) {
             let _ = self.store.put(&key(JOB, id), &live.job);
             live.send(Command::Stop);
         }
+    }
+
+    /// Cancels a queued job, unless the journal cannot take that: it would run after a restart.
+    pub fn cancel(self: &Arc<Self>, id: &ContainerId) -> Result<()> {
+        if let Some(mut job) = self.with_live(id, |live| live.job.clone()) {
+            job.stop_asked = true;
+            (self.store.put(&key(JOB, id), &job))
+                .with_context(|| format!("job {id} was not cancelled"))?;
+        }
+        self.stop(id);
+        Ok(())
+    }
+
+    /// Waits until a stop, or a signal that ends a process, would survive a power cut. A running job
+    /// gets either even if this fails, because it may be what is filling the disk.
+    pub async fn confirm_stop(&self, id: &ContainerId) -> Result<()> {
+        let confirm = async {
+            let live = self.with_live(id, |live| self.store.put(&key(JOB, id), &live.job));
+            live.transpose()?;
+            if let Some(job) = self.state().unsaved.get(id) {
+                self.store.put(&key(DONE, id), job)?;
+            }
+            self.store.sync().await
+        };
+        confirm.await.with_context(|| {
+            format!("{id} was told to stop, but may go on or run again if the agent restarts; see to the disk, and repeat this")
+        })
     }
 
     /// Signals a running container's process group.

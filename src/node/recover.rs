@@ -10,6 +10,7 @@ use super::admit::TOKENS_KEPT;
 use super::gather::GATHERED;
 use super::job::{Admitted, DONE, JOB, Job, SPEC, key};
 use super::labels::{ADMINISTERED_COPY, administered, copy_administered};
+use super::life::cancelled;
 use super::report::DRAIN;
 use super::upkeep::LAST_NUMBER;
 use super::{ExecutorLink, Health, Node, NodeReport, State, Store};
@@ -62,6 +63,7 @@ impl Node {
             gathered: store.get(GATHERED)?.unwrap_or_default(),
             labels_read: false,
             drain: store.get(DRAIN)?,
+            executor_down_since: None,
         };
         let node = Arc::new(Self {
             state: Default::default(),
@@ -156,19 +158,23 @@ impl Node {
             .unwrap_or(0);
 
         jobs.sort_by_key(|job| job.id.number());
-        let mut specless = Vec::new();
+        let mut endings = Vec::new();
         for job in jobs {
             let spec_bytes = self.store.size_of(&key(SPEC, &job.id));
             match (&job.admitted, spec_bytes) {
                 (Some(_), _) => drop(tokio::spawn(self.clone().follow(job.id.clone(), false))),
+                (None, _) if job.stop_asked => endings.push((job.id.clone(), cancelled())),
                 (None, Some(_)) => {}
-                (None, None) => specless.push(job.id.clone()),
+                (None, None) => {
+                    let why = "its record in the journal was damaged; submit it again";
+                    endings.push((job.id.clone(), Ending::without_status(Reason::Lost, why)))
+                }
             }
             state.add(job, spec_bytes.unwrap_or(0));
         }
         self.review_all(state);
         // Out of the queue first: each ending lets the queue move.
-        for number in specless.iter().flat_map(ContainerId::number) {
+        for number in endings.iter().flat_map(|(id, _)| id.number()) {
             state.scheduler.set_ready(number, false);
         }
         // The last agent may have stopped between a job's end and what follows from it.
@@ -183,15 +189,8 @@ impl Node {
                 self.finish(state, &other, ending);
             }
         }
-        for id in specless {
-            self.finish(
-                state,
-                &id,
-                Ending::without_status(
-                    Reason::Lost,
-                    "its record in the journal was damaged; submit it again",
-                ),
-            );
+        for (id, ending) in endings {
+            self.finish(state, &id, ending);
         }
         self.admit(state);
         Ok(())

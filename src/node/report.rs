@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::gather::Gathered;
-use super::{Happening, Node, RefusalKind};
+use super::{EXECUTOR_DOWN, Happening, Node, RefusalKind};
 use crate::capacity::Capacity;
 use crate::cgroup::Placement;
 use crate::config::Config;
@@ -39,6 +39,7 @@ pub struct NodeReport {
     pub labels_read: bool,
     pub health: Health,
     pub drain: Option<Drain>,
+    pub executor_down_since: Option<tokio::time::Instant>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,7 +90,8 @@ impl NodeReport {
             Some(reason) => format!("the node is draining: {reason}"),
             None => "the node is draining".into(),
         });
-        drain
+        (self.executor_is_down().then(|| EXECUTOR_DOWN.into()))
+            .or(drain)
             .or_else(|| self.health.unhealthy.clone())
             .or_else(|| self.health.paused.clone())
     }
@@ -180,12 +182,11 @@ impl Node {
 
     /// Has the executor read the config again and apply it to the running containers.
     pub async fn reload(self: &Arc<Self>) -> Result<()> {
-        let configured: Configured = self
-            .executor
-            .ask(&Request::Configure {
-                agent_starting: false,
-            })
-            .await?;
+        let request = Request::Configure {
+            agent_starting: false,
+        };
+        let answer = self.ask_promptly(&request).await?;
+        let configured: Configured = answer.map_err(anyhow::Error::msg)?;
         self.note_refused_config(configured.refusal.as_deref());
         if let Some(refusal) = configured.refusal {
             return Err(
@@ -236,7 +237,7 @@ impl Node {
     }
 
     pub async fn resume(self: &Arc<Self>) -> Result<()> {
-        self.store.remove(DRAIN);
+        self.store.try_remove(DRAIN)?;
         self.change_report(|report| report.drain = None);
         self.store.sync().await
     }

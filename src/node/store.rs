@@ -156,7 +156,21 @@ impl Store {
         Ok(line.len() as u64)
     }
 
-    /// Removes a key. The next [`Self::sync`] wipes its value from the disk.
+    /// Removes a key, unless that cannot be written down: for a removal that somebody is promised.
+    pub fn try_remove(&self, key: &str) -> Result<()> {
+        let mut journal = self.journal();
+        if let Some(&place) = journal.index.get(key) {
+            journal
+                .append(&line(key, None))
+                .with_context(|| self.folder.cannot("write", JOURNAL))?;
+            journal.index(key, None);
+            journal.unwiped.push(place);
+        }
+        Ok(())
+    }
+
+    /// Removes a key, even on a full disk, where it may be back after a restart. The next
+    /// [`Self::sync`] wipes its value from the disk.
     pub fn remove(&self, key: &str) {
         let mut journal = self.journal();
         if let Some(place) = journal.index(key, None) {
