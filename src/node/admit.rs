@@ -168,7 +168,8 @@ impl Node {
             &spec,
             &report,
         )?;
-        self.store.sync().await?;
+        let synced = self.store.sync().await;
+        synced.with_context(|| format!("job {id} was queued, but a power cut could lose it"))?;
         Ok(id)
     }
 

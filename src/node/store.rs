@@ -46,6 +46,9 @@ struct Journal {
     /// Removed values that are still on the disk. Wiped before the removal is durable, a power cut
     /// could bring back an older value of the key: a job that has run would be queued again.
     unwiped: Vec<Place>,
+    /// After a failed sync the kernel takes the pages for written, and the next sync would pass
+    /// without them. Only a new file is sure to be whole.
+    sync_failed: bool,
 }
 
 pub struct Store {
@@ -94,6 +97,7 @@ impl Store {
             compact_from: 0,
             changes: 0,
             unwiped: Vec::new(),
+            sync_failed: false,
         };
         let damaged = journal
             .load()
@@ -232,6 +236,9 @@ impl Store {
         if *durable < wanted {
             let (file, changes, unwiped) = {
                 let mut journal = self.journal();
+                if journal.sync_failed {
+                    journal.compact(&self.folder)?;
+                }
                 let unwiped = std::mem::take(&mut journal.unwiped);
                 (journal.file.clone(), journal.changes, unwiped)
             };
@@ -243,6 +250,7 @@ impl Store {
                 std::io::Result::Ok(())
             };
             let synced = tokio::task::spawn_blocking(sync).await?;
+            self.journal().sync_failed = synced.is_err();
             synced.with_context(|| self.folder.cannot("sync", JOURNAL))?;
             *durable = changes;
         }
@@ -464,6 +472,22 @@ mod tests {
         assert!(text().contains("admitted"));
         open(root.path()).0.sync().await.unwrap();
         assert!(!text().contains("admitted"));
+    }
+
+    #[tokio::test]
+    async fn after_a_failed_sync_the_next_writes_everything_again() {
+        use std::os::unix::fs::MetadataExt;
+        let root = tempfile::tempdir().unwrap();
+        let inode = || root.path().join(JOURNAL).metadata().unwrap().ino();
+        let (store, _) = open(root.path());
+        store.put("job/1", &"queued").unwrap();
+        let (before, unsyncable) = (inode(), File::open("/dev/null").unwrap().into());
+        let file = std::mem::replace(&mut store.journal().file, unsyncable);
+        assert!(store.sync().await.is_err());
+        store.journal().file = file;
+        store.sync().await.unwrap();
+        assert_ne!(inode(), before);
+        assert_eq!(open(root.path()).0.keys(""), ["job/1"]);
     }
 
     #[tokio::test]
