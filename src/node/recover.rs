@@ -9,6 +9,8 @@ use tokio::time::Instant;
 use super::admit::TOKENS_KEPT;
 use super::gather::GATHERED;
 use super::job::{Admitted, DONE, JOB, Job, SPEC, key};
+use super::labels::{ADMINISTERED_COPY, administered, copy_administered};
+use super::life::cancelled;
 use super::report::DRAIN;
 use super::upkeep::LAST_NUMBER;
 use super::{ExecutorLink, Health, Node, NodeReport, State, Store};
@@ -31,14 +33,23 @@ impl Node {
                 agent_starting: true,
             })
             .await?;
-        let (administered, unreadable) = match super::administered(store.folder()) {
-            Ok(set) => (set, None),
-            Err(error) => (
-                None,
-                Some(format!(
-                    "{error:#}; the config's labels apply until `nodeward labels` changes them"
-                )),
-            ),
+        let (administered, administered_lost, unreadable) = match administered(store.folder()) {
+            Ok(set) => {
+                copy_administered(&store, set.as_deref());
+                (set, false, None)
+            }
+            Err(error) => {
+                // Not the config's list, from which the administrator may have removed some.
+                let copy: Option<Vec<String>> = store.get(ADMINISTERED_COPY)?;
+                let (is_lost, instead) = match copy {
+                    Some(_) => (false, "the last good labels stay in force"),
+                    None => (true, "the administrator's labels are missing"),
+                };
+                let problem = format!(
+                    "{error:#}; {instead} until `nodeward labels add` or `reset` stores them anew"
+                );
+                (Some(copy.unwrap_or_default()), is_lost, Some(problem))
+            }
         };
         let report = NodeReport {
             health: Health::at_start(&tree.config),
@@ -48,9 +59,11 @@ impl Node {
             gpu: None,
             hardware_labels: Vec::new(),
             administered,
+            administered_lost,
             gathered: store.get(GATHERED)?.unwrap_or_default(),
             labels_read: false,
             drain: store.get(DRAIN)?,
+            executor_down_since: None,
         };
         let node = Arc::new(Self {
             state: Default::default(),
@@ -87,7 +100,7 @@ impl Node {
 
     fn recover(self: &Arc<Self>, state: &mut State) -> Result<()> {
         let is_stored = |prefix, id: &ContainerId| self.store.size_of(&key(prefix, id)).is_some();
-        self.adopt_pools(state);
+        self.adopt_pools(state, self.accepted_pools(&self.report().config)?);
         self.resize_queue(state, &self.report());
         self.recall_usage(state)?;
         state.finished = self.stored_ids(DONE).collect();
@@ -145,19 +158,23 @@ impl Node {
             .unwrap_or(0);
 
         jobs.sort_by_key(|job| job.id.number());
-        let mut specless = Vec::new();
+        let mut endings = Vec::new();
         for job in jobs {
             let spec_bytes = self.store.size_of(&key(SPEC, &job.id));
             match (&job.admitted, spec_bytes) {
                 (Some(_), _) => drop(tokio::spawn(self.clone().follow(job.id.clone(), false))),
+                (None, _) if job.stop_asked => endings.push((job.id.clone(), cancelled())),
                 (None, Some(_)) => {}
-                (None, None) => specless.push(job.id.clone()),
+                (None, None) => {
+                    let why = "its record in the journal was damaged; submit it again";
+                    endings.push((job.id.clone(), Ending::without_status(Reason::Lost, why)))
+                }
             }
             state.add(job, spec_bytes.unwrap_or(0));
         }
         self.review_all(state);
         // Out of the queue first: each ending lets the queue move.
-        for number in specless.iter().flat_map(ContainerId::number) {
+        for number in endings.iter().flat_map(|(id, _)| id.number()) {
             state.scheduler.set_ready(number, false);
         }
         // The last agent may have stopped between a job's end and what follows from it.
@@ -172,15 +189,8 @@ impl Node {
                 self.finish(state, &other, ending);
             }
         }
-        for id in specless {
-            self.finish(
-                state,
-                &id,
-                Ending::without_status(
-                    Reason::Lost,
-                    "its record in the journal was damaged; submit it again",
-                ),
-            );
+        for (id, ending) in endings {
+            self.finish(state, &id, ending);
         }
         self.admit(state);
         Ok(())

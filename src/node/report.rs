@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::gather::Gathered;
-use super::{Happening, Node, RefusalKind};
+use super::{EXECUTOR_DOWN, Happening, Node, RefusalKind};
 use crate::capacity::Capacity;
 use crate::cgroup::Placement;
 use crate::config::Config;
@@ -32,11 +32,14 @@ pub struct NodeReport {
     pub hardware_labels: Vec<String>,
     /// The administrator's set, which stands in for the config's labels.
     pub administered: Option<Vec<String>>,
+    /// Whether that set is empty only because no copy of it could be read.
+    pub administered_lost: bool,
     pub gathered: Gathered,
     /// Whether the labels file and scripts have been asked since the start.
     pub labels_read: bool,
     pub health: Health,
     pub drain: Option<Drain>,
+    pub executor_down_since: Option<tokio::time::Instant>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -87,7 +90,8 @@ impl NodeReport {
             Some(reason) => format!("the node is draining: {reason}"),
             None => "the node is draining".into(),
         });
-        drain
+        (self.executor_is_down().then(|| EXECUTOR_DOWN.into()))
+            .or(drain)
             .or_else(|| self.health.unhealthy.clone())
             .or_else(|| self.health.paused.clone())
     }
@@ -116,7 +120,8 @@ impl Node {
         change(&mut report);
         if report != *self.report() {
             let before = self.reports.send_replace(report.into());
-            if before.sourced_labels() != self.report().sourced_labels() {
+            let of_labels = |it: &NodeReport| (it.sourced_labels(), it.unread_labels());
+            if of_labels(&before) != of_labels(&self.report()) {
                 self.review_all(&mut self.state());
             }
             let closed = self.report().closed();
@@ -177,12 +182,11 @@ impl Node {
 
     /// Has the executor read the config again and apply it to the running containers.
     pub async fn reload(self: &Arc<Self>) -> Result<()> {
-        let configured: Configured = self
-            .executor
-            .ask(&Request::Configure {
-                agent_starting: false,
-            })
-            .await?;
+        let request = Request::Configure {
+            agent_starting: false,
+        };
+        let answer = self.ask_promptly(&request).await?;
+        let configured: Configured = answer.map_err(anyhow::Error::msg)?;
         self.note_refused_config(configured.refusal.as_deref());
         if let Some(refusal) = configured.refusal {
             return Err(
@@ -192,14 +196,17 @@ impl Node {
         let tree = configured.in_force;
         tracing::info!("reloaded the config: {}", tree.capacity.cpu_arithmetic);
         self.state().standings.clear();
-        self.adopt_pools(&mut self.state());
+        let adopted = (self.accepted_pools(&tree.config))
+            .map(|plan| self.adopt_pools(&mut self.state(), plan))
+            .context("the config was applied, but the old pools stay in force");
+        self.set_problem("pools", adopted.as_ref().err().map(|it| format!("{it:#}")));
         self.change_report(|report| {
             (report.config, report.capacity, report.placement) =
                 (tree.config, tree.capacity, tree.placement)
         });
         self.admit(&mut self.state());
         self.refresh_labels_briefly().await;
-        Ok(())
+        adopted
     }
 
     pub(super) fn note_refused_config(&self, refusal: Option<&str>) {
@@ -230,7 +237,7 @@ impl Node {
     }
 
     pub async fn resume(self: &Arc<Self>) -> Result<()> {
-        self.store.remove(DRAIN);
+        self.store.try_remove(DRAIN)?;
         self.change_report(|report| report.drain = None);
         self.store.sync().await
     }
