@@ -2,8 +2,9 @@
 //! GPU passes a re-check or the operator clears it.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
@@ -33,9 +34,16 @@ struct Fault {
 }
 
 impl Faults {
-    pub fn load(folder: &Folder) -> Self {
-        let bytes = folder.read(FILE).unwrap_or_default();
-        serde_json::from_slice(&bytes).unwrap_or_default()
+    /// A list that cannot be read may name any GPU, so that is an error.
+    pub fn load(folder: &Folder) -> Result<Self> {
+        let loaded = match folder.read(FILE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
+            read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+        };
+        loaded.with_context(|| {
+            let cause = folder.cannot("read", FILE);
+            format!("{cause}, the list of faulty GPUs; check the GPUs, and remove that file")
+        })
     }
 
     pub fn save(&self, folder: &Folder) -> Result<()> {
@@ -104,6 +112,18 @@ impl Faults {
 mod tests {
     use super::*;
     use crate::hardware::gpu::Gpu;
+
+    #[test]
+    fn a_damaged_list_is_not_taken_for_an_empty_one() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::open(root.path()).unwrap();
+        assert_eq!(Faults::load(&folder).unwrap(), Faults::default());
+        for damaged in ["", r#"{"boot_id":"#] {
+            std::fs::write(root.path().join(FILE), damaged).unwrap();
+            let error = Faults::load(&folder).unwrap_err().to_string();
+            assert!(error.contains("remove that file"), "{error}");
+        }
+    }
 
     fn xid(sequence: u64) -> Vec<Xid> {
         vec![Xid {

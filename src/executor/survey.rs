@@ -16,6 +16,7 @@ use crate::cgroup::{Cgroup, Controller};
 use crate::folder::Folder;
 use crate::grant::{Scratch, Stock};
 use crate::hardware::gpu::GpuUser;
+use crate::hardware::gpu::{Problem, ProblemKind};
 use crate::hardware::probe::{self, Probed};
 use crate::hardware::{self, xid};
 use crate::units::{Size, now_ms};
@@ -140,16 +141,13 @@ pub(super) fn read_gpus(
         user.container = owner.map(|(_, holding)| holding.id.clone());
     }
 
-    if !probed.inventory.gpus.is_empty() {
-        let known = Faults::load(folder);
-        let mut faults = known.clone();
-        let xids = xid::logged().unwrap_or_default();
-        faults.hear(xids, &tree.boot_id, now_ms().saturating_sub(monotonic_ms()));
-        faults.apply(&mut probed, settings.recheck_after, now_ms());
-        if faults != known {
-            // On a full disk the next reading finds the same reports again.
-            let _ = faults.save(folder);
-        }
+    if !probed.inventory.gpus.is_empty()
+        && let Err(error) = withhold_faulty(folder, tree, &mut probed)
+    {
+        probed = Probed::from(Problem {
+            kind: ProblemKind::Failed,
+            message: format!("{error:#}"),
+        });
     }
     let reading = Reading {
         source,
@@ -159,6 +157,20 @@ pub(super) fn read_gpus(
     };
     let _ = folder.replace(READING, &serde_json::to_vec(&reading)?, false);
     Ok(reading)
+}
+
+/// Takes the GPUs that have reported a fault out of `probed`.
+fn withhold_faulty(folder: &Folder, tree: &Tree, probed: &mut Probed) -> Result<()> {
+    let known = Faults::load(folder)?;
+    let mut faults = known.clone();
+    let xids = xid::logged().unwrap_or_default();
+    faults.hear(xids, &tree.boot_id, now_ms().saturating_sub(monotonic_ms()));
+    faults.apply(probed, tree.config.gpu.recheck_after, now_ms());
+    if faults != known {
+        // On a full disk the next reading finds the same reports again.
+        let _ = faults.save(folder);
+    }
+    Ok(())
 }
 
 /// The processes on the GPUs as of the last reading, if that was good and is not long overdue.
@@ -184,7 +196,7 @@ fn lock(folder: &Folder, stuck: impl Fn() -> bool) -> Result<File> {
 /// Puts a GPU that reported a fault back in use, and says what the fault was.
 pub fn clear_fault(folder: &Folder, id: &str) -> Result<String> {
     let _lock = lock(folder, || false)?;
-    let mut faults = Faults::load(folder);
+    let mut faults = Faults::load(folder)?;
     let cleared = faults.clear(id).with_context(|| {
         format!("no fault is on record for the GPU {id:?}: give an index or UUID that `nodeward status` lists as not offered. A lost GPU returns by itself once it answers")
     })?;

@@ -11,7 +11,6 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::Health;
 use crate::config::Script;
 use crate::executor::PLAIN_PATH;
 
@@ -36,27 +35,22 @@ impl Script {
         self.program.is_file() && access(&self.program, AccessFlags::X_OK).is_ok()
     }
 
-    /// Runs the script once, as a health script.
-    pub(super) async fn verdict(&self) -> Health {
-        let (program, mut health) = (self.program.display(), Health::default());
-        let complaint = |text: String| Some(format!("health script {program}: {text}"));
-        match self.lines("ERROR", MAX_ERRORS).await {
-            // `grep -q fault && echo ERROR` fails on a healthy node.
-            Ok((status, errors)) if errors.is_empty() => {
-                if !status.success() {
-                    tracing::warn!(
-                        "health script {program} failed ({status}), but printed no ERROR"
-                    );
-                }
+    /// Runs the script once, and gives the reason why the node is unhealthy, if it is.
+    pub(super) async fn complaint(&self) -> Option<String> {
+        let program = self.program.display();
+        let complaint = match self.lines("ERROR", MAX_ERRORS).await {
+            // Hadoop's rule, so that a typing error in a script does not take every node out of the cluster.
+            Ok((status, _)) if !status.success() => {
+                tracing::warn!(
+                    "health script {program} failed ({status}), which counts as healthy whatever it printed"
+                );
+                return None;
             }
-            Ok((status, errors)) if status.success() => {
-                health.unhealthy = complaint(errors.join("; "))
-            }
-            // Hadoop takes this for healthy, so nothing may be killed for it.
-            Ok((_, errors)) => health.paused = complaint(errors.join("; ")),
-            Err(error) => health.unhealthy = complaint(format!("{error:#}")),
-        }
-        health
+            Ok((_, errors)) if errors.is_empty() => return None,
+            Ok((_, errors)) => errors.join("; "),
+            Err(error) => format!("{error:#}"),
+        };
+        Some(format!("health script {program}: {complaint}"))
     }
 
     /// Runs the script once, and gives the first `most` lines of its output that start with `prefix`.
@@ -132,20 +126,6 @@ mod tests {
             interval: Span::secs(1),
             timeout: Span::secs(60),
         }
-    }
-
-    impl Script {
-        async fn complaint(&self) -> Option<String> {
-            self.verdict().await.unhealthy
-        }
-    }
-
-    #[tokio::test]
-    async fn a_script_that_fails_pauses_the_node_only_if_it_printed_an_error() {
-        let paused = shell("echo ERROR: fan; exit 1").verdict().await.paused;
-        assert_eq!(paused.unwrap(), "health script /bin/sh: ERROR: fan");
-        let verdict = shell("false && echo ERROR").verdict().await;
-        assert_eq!(verdict, Health::default());
     }
 
     #[tokio::test]

@@ -129,9 +129,13 @@ async fn watch_script(script: &Script, is_own: bool, note: impl Fn(Health)) {
             sleep(script.interval.0.min(Duration::from_secs(1))).await;
         }
         // Hadoop ignores one that it cannot run: a stale path must not cost the node its containers.
-        note(match script.is_executable() {
-            true => script.verdict().await,
-            false => Health::default(),
+        let unhealthy = match script.is_executable() {
+            true => script.complaint().await,
+            false => None,
+        };
+        note(Health {
+            unhealthy,
+            ..Health::default()
         });
         sleep(script.interval.0).await;
     }
