@@ -1,124 +1,31 @@
-//! Each request: who may make it, and what it asks of the node.
+//! The requests about containers.
 
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
-use axum::handler::Handler;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{self, MethodRouter};
-use axum::{Extension, Json, Router};
+use axum::{Extension, Json};
 use futures_util::stream::FuturesUnordered;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 
-use super::extract::{Answer, Failure, JsonBody, Params, invalid};
-use super::serve::Peer;
-use super::{
-    ATTACH_INPUT, ATTACH_PIPES, ATTACH_TTY, DrainBody, FINISHED_HEADER, ID_HEADER, KillBody,
-    LENGTH_HEADER, OFFSET_HEADER, TOKEN_HEADER, WaitBody,
+use super::Shared;
+use crate::api::extract::{Answer, Failure, JsonBody, Params, invalid};
+use crate::api::serve::Peer;
+use crate::api::{
+    ATTACH_INPUT, ATTACH_PIPES, ATTACH_TTY, FINISHED_HEADER, ID_HEADER, KillBody, LENGTH_HEADER,
+    OFFSET_HEADER, TOKEN_HEADER, WaitBody,
 };
 use crate::container::{ContainerId, ContainerSpec};
 use crate::executor::logs::Stream;
-use crate::node::RefusalKind::{Forbidden, Gone, NotFound};
-use crate::node::{
-    Attach, Caller, Client, ContainerView, EXECUTOR_DOWN, Job, LabelChange, LabelsView, Node,
-    PoolsView, Status, Submission, Used,
-};
-use crate::pools::Plan;
-use crate::units::Span;
+use crate::node::RefusalKind::{Forbidden, Gone};
+use crate::node::{Attach, Caller, Client, ContainerView, EXECUTOR_DOWN, Job, Node, Submission};
 
 /// Past this many bytes, a list goes on without its commands.
 const LISTED_WITH_COMMANDS: usize = 256 << 20;
-
-type Shared = State<Arc<Node>>;
-
-type Route = (Method, &'static str, MethodRouter<Arc<Node>>);
-
-fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Node>>) -> Route {
-    (Method::GET, path, routing::get(handler))
-}
-
-fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Node>>) -> Route {
-    (Method::POST, path, routing::post(handler))
-}
-
-fn bulky((method, path, handler): Route) -> Route {
-    let in_turn = axum::middleware::from_fn(super::serve::in_turn);
-    (method, path, handler.route_layer(in_turn))
-}
-
-pub(super) fn all() -> Vec<Route> {
-    vec![
-        get("/v1/status", status),
-        bulky(get("/v1/containers", list)),
-        post("/v1/containers", submit),
-        get("/v1/containers/{id}", show),
-        post("/v1/containers/{id}/attach", reattach),
-        get("/v1/containers/{id}/logs/{stream}", logs),
-        get("/v1/containers/{id}/wait", wait),
-        post("/v1/containers/{id}/kill", kill),
-        post("/v1/wait", wait_for_all),
-        bulky(get("/v1/ps", ps)),
-        bulky(get("/v1/top", top)),
-        get("/v1/events", events),
-        bulky(get("/v1/metrics", metrics)),
-        get("/v1/labels", labels),
-        post("/v1/labels", change_labels),
-        post("/v1/labels/refresh", refresh_labels),
-        get("/v1/pools", pools),
-        get("/v1/pools/plan", plan),
-        get("/v1/usage", usage),
-        post("/v1/drain", drain),
-        post("/v1/resume", resume),
-        post("/v1/reload", reload),
-    ]
-}
-
-#[cfg(test)]
-#[derive(utoipa::OpenApi)]
-#[openapi(paths(
-    status,
-    list,
-    submit,
-    show,
-    reattach,
-    logs,
-    wait,
-    kill,
-    wait_for_all,
-    ps,
-    top,
-    events,
-    metrics,
-    labels,
-    change_labels,
-    refresh_labels,
-    pools,
-    plan,
-    usage,
-    drain,
-    resume,
-    reload
-))]
-pub(super) struct Described;
-
-pub fn router(node: Arc<Node>) -> Router {
-    let unknown = async |request: Request| {
-        Failure(NotFound.because(format!(
-            "there is no {} {}: see docs/api.md",
-            request.method(),
-            request.uri().path()
-        )))
-    };
-    let add = |router: Router<_>, (_, path, handler)| router.route(path, handler);
-    (all().into_iter().fold(Router::new(), add))
-        .fallback(unknown)
-        .method_not_allowed_fallback(unknown)
-        .with_state(node)
-}
 
 fn own_job(node: &Node, caller: Caller, id: &ContainerId) -> Answer<Job> {
     let job = node.job(id)?;
@@ -136,34 +43,10 @@ fn own_job(node: &Node, caller: Caller, id: &ContainerId) -> Answer<Job> {
     }
 }
 
-fn require_admin(node: &Node, caller: Caller) -> Answer<()> {
-    let report = node.report();
-    match caller.admin {
-        true => Ok(()),
-        false if report.executor_is_down() && !report.config.node.admins.is_empty() => {
-            Err(Failure(anyhow::anyhow!(
-                "only root may do this now, because node.admins cannot be looked up: {EXECUTOR_DOWN}"
-            )))
-        }
-        false => Err(Forbidden
-            .because("only root, the agent's owner and node.admins may do this")
-            .into()),
-    }
-}
-
-/// What the node offers, enforces and has free.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/status",
-    responses((status = 200, description = "The node", body = Status)),
-))]
-async fn status(State(node): Shared) -> Answer<Json<Status>> {
-    Ok(Json(node.status().await?))
-}
-
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
-struct ListQuery {
+pub(super) struct ListQuery {
     /// Include the finished ones.
     all: bool,
 }
@@ -173,7 +56,7 @@ struct ListQuery {
     get, path = "/v1/containers", params(ListQuery),
     responses((status = 200, description = "Oldest first", body = Vec<ContainerView>)),
 ))]
-async fn list(
+pub(super) async fn list(
     State(node): Shared,
     caller: Caller,
     Params((), query): Params<(), ListQuery>,
@@ -194,7 +77,7 @@ async fn list(
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
-struct TableQuery {
+pub(super) struct TableQuery {
     /// Include the finished ones.
     all: bool,
     /// Cut the rows to this many columns.
@@ -206,44 +89,12 @@ struct TableQuery {
     get, path = "/v1/ps", params(TableQuery),
     responses((status = 200, description = "Empty if it has no rows", body = String)),
 ))]
-async fn ps(
+pub(super) async fn ps(
     State(node): Shared,
     caller: Caller,
     Params((), query): Params<(), TableQuery>,
 ) -> String {
-    super::listing::table(&node, caller, query.all, query.width.map(usize::from)).await
-}
-
-/// A reading of the node, its pools, its GPUs and the running containers.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/top",
-    responses((status = 200, description = "The reading", body = crate::node::Sample)),
-))]
-async fn top(State(node): Shared, caller: Caller) -> Answer<Response> {
-    let answer = node.sample(move |sample| Json(sample.seen_by(caller)).into_response());
-    Ok(answer.await?)
-}
-
-/// What happens from now on.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/events",
-    responses((status = 200, description = "One on each line, without end", body = crate::node::Event, content_type = "application/x-ndjson")),
-))]
-async fn events(State(node): Shared, caller: Caller) -> Answer<Response> {
-    let lines = futures_util::stream::unfold(node.events(caller)?, |mut listener| async move {
-        Some((anyhow::Ok(listener.next().await?), listener))
-    });
-    let kind = [(header::CONTENT_TYPE, "application/x-ndjson")];
-    Ok((kind, Body::from_stream(lines)).into_response())
-}
-
-/// The metrics, local jobs included.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/metrics",
-    responses((status = 200, description = "Prometheus's text format", body = String)),
-))]
-async fn metrics(State(node): Shared) -> Answer<Response> {
-    Ok(super::metrics::scrape(&node, true).await?)
+    crate::api::listing::table(&node, caller, query.all, query.width.map(usize::from)).await
 }
 
 /// One container, with its counters.
@@ -251,7 +102,7 @@ async fn metrics(State(node): Shared) -> Answer<Response> {
     get, path = "/v1/containers/{id}", params(("id" = ContainerId, Path)),
     responses((status = 200, description = "The container", body = ContainerView)),
 ))]
-async fn show(
+pub(super) async fn show(
     State(node): Shared,
     caller: Caller,
     Params(id, _): Params<ContainerId>,
@@ -312,7 +163,7 @@ fn hand_over(
     request_body = ContainerSpec,
     responses((status = 201, description = "It would survive a power cut", body = ContainerView), (status = 101, description = "Attached, in a private protocol")),
 ))]
-async fn submit(
+pub(super) async fn submit(
     State(node): Shared,
     caller: Caller,
     headers: HeaderMap,
@@ -352,7 +203,7 @@ async fn submit(
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
-struct AttachQuery {
+pub(super) struct AttachQuery {
     /// Wait until this many attempts have ended. The answer is 410 if the job gets no other.
     attempt: u32,
 }
@@ -364,7 +215,7 @@ struct AttachQuery {
         (status = 101, description = "Attached, in a private protocol"),
     ),
 ))]
-async fn reattach(
+pub(super) async fn reattach(
     State(node): Shared,
     caller: Caller,
     Params(id, query): Params<ContainerId, AttachQuery>,
@@ -389,7 +240,7 @@ async fn reattach(
 #[derive(Default, Deserialize)]
 #[cfg_attr(test, derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
-struct LogQuery {
+pub(super) struct LogQuery {
     offset: u64,
     /// Go on until the container has ended.
     follow: bool,
@@ -404,7 +255,7 @@ struct LogQuery {
         headers(("nodeward-offset" = u64), ("nodeward-length" = u64), ("nodeward-finished" = bool)),
     )),
 ))]
-async fn logs(
+pub(super) async fn logs(
     State(node): Shared,
     caller: Caller,
     Params((id, stream), query): Params<(ContainerId, Stream), LogQuery>,
@@ -441,7 +292,7 @@ async fn logs(
     get, path = "/v1/containers/{id}/wait", params(("id" = ContainerId, Path)),
     responses((status = 200, description = "It has ended", body = ContainerView)),
 ))]
-async fn wait(
+pub(super) async fn wait(
     State(node): Shared,
     caller: Caller,
     Params(id, _): Params<ContainerId>,
@@ -455,7 +306,7 @@ async fn wait(
     post, path = "/v1/wait", request_body = WaitBody,
     responses((status = 200, description = "One on each line, as each ends", body = ContainerView, content_type = "application/x-ndjson")),
 ))]
-async fn wait_for_all(
+pub(super) async fn wait_for_all(
     State(node): Shared,
     caller: Caller,
     JsonBody(body): JsonBody<WaitBody>,
@@ -478,7 +329,7 @@ async fn wait_for_all(
     post, path = "/v1/containers/{id}/kill", params(("id" = ContainerId, Path)), request_body = Option<KillBody>,
     responses((status = 200, description = "The container", body = ContainerView)),
 ))]
-async fn kill(
+pub(super) async fn kill(
     State(node): Shared,
     caller: Caller,
     Params(id, _): Params<ContainerId>,
@@ -516,124 +367,4 @@ async fn kill(
         let _ = tokio::time::timeout(patience.0, node.wait(&id)).await;
     }
     Ok(Json(node.container(caller, &id)?))
-}
-
-/// The labels, and where each came from.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/labels",
-    responses((status = 200, description = "The labels", body = LabelsView)),
-))]
-async fn labels(State(node): Shared) -> Json<LabelsView> {
-    Json(node.labels_view().await)
-}
-
-/// Changes the labels. For administrators.
-#[cfg_attr(test, utoipa::path(
-    post, path = "/v1/labels", request_body = LabelChange,
-    responses((status = 200, description = "The labels", body = LabelsView)),
-))]
-async fn change_labels(
-    State(node): Shared,
-    caller: Caller,
-    JsonBody(change): JsonBody<LabelChange>,
-) -> Answer<Json<LabelsView>> {
-    require_admin(&node, caller)?;
-    node.change_labels(&change)?;
-    Ok(labels(State(node)).await)
-}
-
-/// Reads the labels file and scripts now. For administrators.
-#[cfg_attr(test, utoipa::path(
-    post, path = "/v1/labels/refresh",
-    responses((status = 200, description = "The labels", body = LabelsView)),
-))]
-async fn refresh_labels(State(node): Shared, caller: Caller) -> Answer<Json<LabelsView>> {
-    require_admin(&node, caller)?;
-    node.refresh_labels().await.map_err(invalid)?;
-    Ok(labels(State(node)).await)
-}
-
-/// The pools, with their shares and use.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/pools",
-    responses((status = 200, description = "The pools", body = PoolsView)),
-))]
-async fn pools(State(node): Shared) -> Json<PoolsView> {
-    Json(node.pools_view().await)
-}
-
-/// The pools file in force.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/pools/plan",
-    responses((status = 200, description = "Its form may change between versions", body = Object)),
-))]
-async fn plan(State(node): Shared) -> Json<Arc<Plan>> {
-    Json(node.plan())
-}
-
-#[derive(Deserialize)]
-#[cfg_attr(test, derive(utoipa::IntoParams), into_params(parameter_in = Query))]
-#[serde(deny_unknown_fields)]
-struct UsageQuery {
-    /// How far back to go; 30 days if absent.
-    since: Option<Span>,
-}
-
-/// What each user has used in each pool.
-#[cfg_attr(test, utoipa::path(
-    get, path = "/v1/usage", params(UsageQuery),
-    responses((status = 200, description = "The sums", body = Vec<Used>)),
-))]
-async fn usage(
-    State(node): Shared,
-    Params((), query): Params<(), UsageQuery>,
-) -> Answer<Json<Vec<Used>>> {
-    let period = query.since.unwrap_or(Span::secs(30 * 86_400));
-    Ok(Json(node.usage(period).await?))
-}
-
-/// Starts nothing new until a resume. For administrators.
-#[cfg_attr(test, utoipa::path(
-    post, path = "/v1/drain", request_body = Option<DrainBody>,
-    responses((status = 200, description = "The node", body = Status)),
-))]
-async fn drain(
-    State(node): Shared,
-    caller: Caller,
-    JsonBody(body): JsonBody<DrainBody>,
-) -> Answer<Json<Status>> {
-    require_admin(&node, caller)?;
-    if body
-        .reason
-        .as_ref()
-        .is_some_and(|reason| reason.len() > 1000)
-    {
-        return Err(invalid(
-            "the reason is over the limit of 1000 bytes: shorten it",
-        ));
-    }
-    node.drain(body.deadline, body.reason).await?;
-    status(State(node)).await
-}
-
-/// Ends a drain. For administrators.
-#[cfg_attr(test, utoipa::path(
-    post, path = "/v1/resume",
-    responses((status = 200, description = "The node", body = Status)),
-))]
-async fn resume(State(node): Shared, caller: Caller) -> Answer<Json<Status>> {
-    require_admin(&node, caller)?;
-    node.resume().await?;
-    status(State(node)).await
-}
-
-/// Applies the config again. For administrators.
-#[cfg_attr(test, utoipa::path(
-    post, path = "/v1/reload",
-    responses((status = 200, description = "The node", body = Status)),
-))]
-async fn reload(State(node): Shared, caller: Caller) -> Answer<Json<Status>> {
-    require_admin(&node, caller)?;
-    node.reload().await?;
-    status(State(node)).await
 }
