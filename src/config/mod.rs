@@ -220,6 +220,8 @@ pub struct Yarn {
     pub env: BTreeMap<String, String>,
     /// Auxiliary services that the site files name, and that this node may go without.
     pub unserved_aux_services: Vec<String>,
+    /// Under Kerberos, whether the web port shows logs to all whom the NodeManager would show them to.
+    pub open_logs: bool,
 }
 
 impl Yarn {
@@ -241,6 +243,7 @@ impl Default for Yarn {
             limit_users: true,
             env: BTreeMap::new(),
             unserved_aux_services: Vec::new(),
+            open_logs: false,
         }
     }
 }
