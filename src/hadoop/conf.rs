@@ -69,7 +69,8 @@ impl SiteConfig {
     pub fn load_with(conf_dir: &Path, others: &[&str]) -> Result<SiteConfig> {
         let mut loader = Loader::default();
         for name in ["core-site.xml"].iter().chain(others) {
-            if conf_dir.join(name).exists() {
+            // A link that leads nowhere is a file that cannot be read, and its rules must not just lapse.
+            if conf_dir.join(name).symlink_metadata().is_ok() {
                 loader.file(&conf_dir.join(name))?;
             }
         }
