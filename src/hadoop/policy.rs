@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, ToSocketAddrs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::acl;
 use super::conf::SiteConfig;
@@ -54,25 +54,49 @@ impl Policy {
         Ok((!is_open).then_some(policy))
     }
 
-    /// This may wait for a directory service, or for DNS.
+    /// This may wait for a directory service, or for DNS. A caller whom a list may or may not hold
+    /// is refused.
     pub fn admit(&self, user: &str, address: IpAddr) -> Result<()> {
+        let require = |caller: &str, key: &str, listed: Result<bool>, due: bool| {
+            let refusal = format!("{caller} is not authorized for this protocol: see {key}");
+            match listed {
+                Ok(listed) if listed == due => Ok(()),
+                Ok(_) => bail!(refusal),
+                Err(error) => bail!("{refusal}, which cannot be checked because {error:#}"),
+            }
+        };
         for ((key, list), due) in self.users.iter().zip([true, false]) {
-            let listed = acl::allows_account(list, user);
-            ensure!(
-                listed == due,
-                "User {user} is not authorized for this protocol: see {key}"
-            );
+            require(
+                &format!("User {user}"),
+                key,
+                acl::includes_account(list, user),
+                due,
+            )?;
         }
         let address = address.to_canonical();
         for ((key, list), due) in self.hosts.iter().zip([true, false]) {
-            let listed = list.iter().any(|hosts| hosts.include(address));
-            ensure!(
-                listed == due,
-                "Host {address} is not authorized for this protocol: see {key}"
-            );
+            require(
+                &format!("Host {address}"),
+                key,
+                includes(list, address),
+                due,
+            )?;
         }
         Ok(())
     }
+}
+
+/// Fails if the answer hangs on a name that cannot be resolved.
+fn includes(list: &[Hosts], address: IpAddr) -> Result<bool> {
+    let mut otherwise = Ok(false);
+    for hosts in list {
+        match hosts.include(address) {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            failure => otherwise = failure,
+        }
+    }
+    otherwise
 }
 
 impl Hosts {
@@ -95,12 +119,12 @@ impl Hosts {
         network().context("write a network as 10.1.0.0/16")
     }
 
-    fn include(&self, address: IpAddr) -> bool {
+    fn include(&self, address: IpAddr) -> Result<bool> {
         let bits = |address| match address {
             IpAddr::V4(address) => address.to_bits().into(),
             IpAddr::V6(address) => address.to_bits(),
         };
-        match self {
+        Ok(match self {
             Hosts::All => true,
             &Hosts::Network(network, free) => {
                 let differing: u128 = bits(network) ^ bits(address);
@@ -108,9 +132,11 @@ impl Hosts {
             }
             Hosts::Named(name) => {
                 let found = (&**name, 0).to_socket_addrs();
-                found.into_iter().flatten().any(|it| it.ip() == address)
+                let mut found =
+                    found.with_context(|| format!("this host cannot resolve {name}"))?;
+                found.any(|it| it.ip().to_canonical() == address)
             }
-        }
+        })
     }
 }
 
@@ -140,6 +166,30 @@ mod tests {
             ),
         ] {
             assert_eq!(admits(pairs, "root", "10.0.0.1"), allowed, "{pairs:?}");
+        }
+    }
+
+    #[test]
+    fn a_look_up_that_fails_lets_nobody_in() {
+        // The resolver refuses a name with an empty label, and asks no server.
+        for (key, list, user, allowed) in [
+            ("p.acl.blocked", " root", "nobody", true),
+            ("p.acl.blocked", "bob", "no-such-user", true),
+            ("p.acl.blocked", " root", "no-such-user", false),
+            ("p.acl.blocked", " no-such-group", "nobody", false),
+            ("p.acl.blocked", " no-such-group,root", "nobody", false),
+            ("p.acl", " no-such-group", "root", false),
+            ("p.acl", " no-such-group,root", "root", true),
+            ("p.hosts.blocked", "no..host", "root", false),
+            ("p.hosts.blocked", "no..host,10.9.9.9", "root", false),
+            ("p.hosts", "no..host", "root", false),
+            ("p.hosts", "no..host,10.0.0.1", "root", true),
+        ] {
+            assert_eq!(
+                admits(&[(key, list)], user, "10.0.0.1"),
+                allowed,
+                "{key} {list} {user}"
+            );
         }
     }
 

@@ -71,7 +71,8 @@ pub fn differences(
                 .into(),
         );
     }
-    notes.extend(settings.web.exposure(settings.kerberos.is_some()));
+    let logs = settings.web.warning(settings.kerberos.is_some(), own);
+    notes.extend(logs.map(String::from));
 
     for service in site.list_or(&key("aux-services"), "") {
         if own.unserved_aux_services.contains(&service) && service != super::SHUFFLE {

@@ -17,11 +17,11 @@ fn can_run() -> Option<()> {
     (needs(Need::Hadoop) && needs(Need::Kerberos)).then_some(())
 }
 
-fn with_hdfs(core: &[(&str, &str)]) -> Option<Worker> {
+fn with_hdfs(core: &[(&str, &str)], yarn: &str) -> Option<Worker> {
     can_run()?;
     Worker::join(
         Cluster::kerberized_with_hdfs(&[&JOBS, core].concat()),
-        ALLOW_BOB,
+        &format!("{yarn}\n{ALLOW_BOB}"),
     )
 }
 
@@ -117,7 +117,9 @@ fn assert_no_secret_shows(worker: &Worker, command_lines: &str) {
 
 #[test]
 fn wordcount_runs_as_its_submitter_under_privacy_and_shows_no_secret() {
-    let Some(worker) = with_hdfs(&[]) else { return };
+    let Some(worker) = with_hdfs(&[], "") else {
+        return;
+    };
     let (job, mut command_lines) = (wordcount(&worker.cluster), BTreeSet::new());
     until("the map to finish", || {
         let processes = worker.host.processes().into_iter();
@@ -236,7 +238,7 @@ mod slow {
         let Some(home) = can_run().map(|()| install("install-spark", &[])) else {
             return;
         };
-        let worker = with_hdfs(&SYSTEM_TOKENS).unwrap();
+        let worker = with_hdfs(&SYSTEM_TOKENS, "open-logs = true").unwrap();
         let cluster = &worker.cluster;
         let options = [
             "--deploy-mode=cluster",
@@ -367,7 +369,12 @@ mod slow {
                 &format!("/ws/v1/node/containers/{id}/logs/{name}?user.name={ALICE}"),
                 "",
             );
-            assert!(!head.contains(" 200 ") && !head.contains(" 401 "), "{head}");
+            assert!(
+                ![" 200 ", " 401 ", " 403 "]
+                    .iter()
+                    .any(|it| head.contains(it)),
+                "{head}"
+            );
             assert!(!String::from_utf8_lossy(&body).contains("classified"));
         }
         let job = app.replace("application", "job");

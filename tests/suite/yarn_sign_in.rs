@@ -6,7 +6,7 @@ use nodeward::hadoop::auth_to_local::Rules;
 
 use crate::support::hadoop::{Cluster, until};
 use crate::support::realm::REALM;
-use crate::support::yarn::{Worker, assert_has};
+use crate::support::yarn::{QUICK, SMALL, Worker, app_of, assert_has};
 use crate::support::{ALICE, BOB, Launch, Need, needs};
 
 /// What tests/hadoop/Oracle.java says to each question.
@@ -108,10 +108,6 @@ fn a_ticket_or_hadoops_cookie_signs_in_and_nothing_else_does() {
     let cluster = &worker.cluster;
     let check = || worker.host.nodeward("check").finish().stdout;
     assert!(!check().contains("wrong keytab"));
-    assert_has(
-        &worker.status()["problems"].to_string(),
-        "anybody who signs in",
-    );
     let visit = |user, options: &[&str]| {
         cluster.curl(
             user,
@@ -194,9 +190,77 @@ fn a_ticket_or_hadoops_cookie_signs_in_and_nothing_else_does() {
     }
 }
 
+#[test]
+fn under_kerberos_a_users_logs_are_closed_to_others_unless_opened() {
+    let Some(mut cluster) = with_spnego(&[SMALL, QUICK]) else {
+        return;
+    };
+    cluster.restart_resource_manager();
+    let mut worker = Worker::join(cluster, "").unwrap();
+    let mut master = worker.cluster.application_of(ALICE);
+    let id = master.launch("echo private words ><LOG_DIR>/stderr; exit 1", &[]);
+    assert_has(&master.outcome(&id).1, "private words");
+    let logs = [
+        format!("ws/v1/node/containers/{id}/logs/stderr"),
+        format!("ws/v1/node/containerlogs/{id}/stderr"),
+        format!("node/containerlogs/{id}/{ALICE}/stderr"),
+    ];
+    // These show its diagnostics, which quote the log.
+    let quotes = [
+        "ws/v1/node/containers".into(),
+        format!("ws/v1/node/containers/{id}"),
+        format!("node/container/{id}"),
+    ];
+    let expect = |worker: &Worker, user, refusal: Option<&str>| {
+        for path in logs.iter().chain(&quotes) {
+            let url = format!("http://localhost:8042/{path}?user.name={ALICE}");
+            let answer = worker.cluster.curl(user, &[&url]);
+            assert_eq!(
+                answer.contains("private words"),
+                refusal.is_none(),
+                "{user:?} {path}: {answer}"
+            );
+            assert_has(
+                &answer,
+                refusal.filter(|_| logs.contains(path)).unwrap_or("200 OK"),
+            );
+        }
+    };
+    let assert_warns = |worker: &Worker, words| {
+        assert_has(&worker.status()["problems"].to_string(), words);
+        assert_has(&worker.host.nodeward("check --json").finish().stdout, words);
+    };
+    expect(&worker, Some(ALICE), None);
+    expect(&worker, Some(BOB), Some("is not authorized"));
+
+    worker
+        .cluster
+        .configure(&[("hadoop.http.authentication.type", "simple")]);
+    worker.restart();
+    for way_out in [
+        "hadoop.http.authentication.type to kerberos",
+        "open-logs = true",
+    ] {
+        expect(&worker, None, Some(way_out));
+        assert_warns(&worker, way_out);
+    }
+
+    let conf_dir = worker.cluster.path("conf");
+    worker.host.configure(&format!(
+        "[yarn]\nconf-dir = {conf_dir:?}\nopen-logs = true\n"
+    ));
+    worker.restart();
+    expect(&worker, None, None);
+    assert_warns(&worker, "anybody under any name");
+
+    worker.cluster.configure(&[]);
+    worker.restart();
+    expect(&worker, Some(BOB), None);
+    assert_warns(&worker, "anybody who signs in");
+}
+
 mod slow {
     use super::*;
-    use crate::support::yarn::{SMALL, app_of};
 
     #[test]
     fn yarn_logs_over_https_works_for_the_owner_and_is_refused_to_another() {

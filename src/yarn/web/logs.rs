@@ -139,7 +139,7 @@ pub async fn list(
     if let Some(redirect) = elsewhere(&yarn, id, &uri) {
         return Ok(redirect);
     }
-    let logs = files(&yarn, &visitor.view(&yarn, id.app()).await?, id).await?;
+    let logs = files(&yarn, &visitor.view_logs(&yarn, id.app()).await?, id).await?;
     let describe = |log: &LogFile| json!({"lastModifiedTime": moment(log.modified_at_ms), "fileName": log.name, "fileSize": log.bytes.to_string()});
     let info = json!({"containerLogsInfo": {
         "containerId": id.to_string(),
@@ -161,7 +161,7 @@ pub async fn text(
     if let Some(redirect) = elsewhere(&yarn, id, &uri) {
         return Ok(redirect);
     }
-    let (log, file) = open(&yarn, &visitor.view(&yarn, id.app()).await?, id, &name).await?;
+    let (log, file) = open(&yarn, &visitor.view_logs(&yarn, id.app()).await?, id, &name).await?;
     let part = match number(&uri, "size")?.unwrap_or(i64::MAX) {
         size @ 0.. => 0..log.bytes.min(size.cast_unsigned()),
         size => log.bytes.saturating_add_signed(size)..log.bytes,
@@ -217,12 +217,12 @@ pub async fn page(
             ),
         ));
     }
+    let owner = visitor.view_logs(&yarn, id.app()).await?;
     let Some(name) = name else {
         return Ok(pages::container(State(yarn), Extension(visitor), path)
             .await?
             .into_response());
     };
-    let owner = visitor.view(&yarn, id.app()).await?;
     let (log, file) = open(&yarn, &owner, id, &name).await?;
     let [start, end] = [number(&uri, "start")?, number(&uri, "end")?].map(|offset| match offset? {
         offset @ 0.. => Some(log.bytes.min(offset.cast_unsigned())),

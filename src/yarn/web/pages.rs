@@ -360,9 +360,15 @@ pub async fn container(
     let id = container_id(&id)?;
     let owner = visitor.view(&yarn, id.app()).await?;
     let files = logs::files(&yarn, &owner, id).await?;
+    let mut container = Container::find(&yarn, id);
+    if let Some(container) = &mut container
+        && visitor.view_logs(&yarn, id.app()).await.is_err()
+    {
+        container.diagnostics.clear();
+    }
     let page = ContainerPage {
         id,
-        container: Container::find(&yarn, id),
+        container,
         logs: files
             .iter()
             .map(|log| Listed::of(&owner, id, log))

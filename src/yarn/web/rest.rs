@@ -94,7 +94,7 @@ pub fn container_state(entry: &Entry) -> &'static str {
     }
 }
 
-fn describe_container(yarn: &Yarn, entry: &Entry) -> Value {
+fn describe_container(yarn: &Yarn, entry: &Entry, may_read_logs: bool) -> Value {
     let (status, grant) = (entry.status(), &entry.grant);
     let scheme = if yarn.settings.tls.web {
         "https"
@@ -105,7 +105,7 @@ fn describe_container(yarn: &Yarn, entry: &Entry) -> Value {
         "id": grant.id.to_string(),
         "state": container_state(entry),
         "exitCode": status.exit_status,
-        "diagnostics": status.diagnostics,
+        "diagnostics": if may_read_logs { &*status.diagnostics } else { "" },
         "user": grant.submitter,
         "totalMemoryNeededMB": grant.resource.memory_mb,
         "totalVCoresNeeded": grant.resource.vcores,
@@ -119,13 +119,12 @@ pub async fn containers(
     State(yarn): Shared,
     Extension(visitor): Extension<Visitor>,
 ) -> Json<Value> {
-    let apps = visitor.apps(&yarn).await;
-    let all: Vec<_> = yarn.with(|ledger| {
-        let entries = apps.iter().flat_map(|&app| ledger.containers_of(app));
-        entries
-            .map(|entry| describe_container(&yarn, entry))
-            .collect()
-    });
+    let mut all = Vec::new();
+    for app in visitor.apps(&yarn).await {
+        let may_read_logs = visitor.view_logs(&yarn, app).await.is_ok();
+        let describe = |entry: &Entry| describe_container(&yarn, entry, may_read_logs);
+        yarn.with(|ledger| all.extend(ledger.containers_of(app).map(describe)));
+    }
     Json(json!({"containers": {"container": all}}))
 }
 
@@ -136,7 +135,9 @@ pub async fn container(
 ) -> Answer<Json<Value>> {
     let id = container_id(&id)?;
     let owner = visitor.view(&yarn, id.app()).await?;
-    let found = yarn.with(|ledger| Some(describe_container(&yarn, ledger.containers.get(&id)?)));
+    let may_read_logs = visitor.view_logs(&yarn, id.app()).await.is_ok();
+    let describe = |entry: &Entry| describe_container(&yarn, entry, may_read_logs);
+    let found = yarn.with(|ledger| ledger.containers.get(&id).map(describe));
     let mut container = found.ok_or_else(|| not_found(id))?;
     let logs: Vec<LogFile> = yarn
         .workers

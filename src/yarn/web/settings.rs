@@ -4,16 +4,23 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use crate::config;
+use crate::hadoop::acl;
 use crate::hadoop::auth_to_local::Rules;
 use crate::hadoop::conf::{Setting, SiteConfig};
 use crate::yarn::settings::Address;
+
+pub const NO_LOGS: &str = "the web port serves no logs, since the cluster has Kerberos and the port has no sign-in: \
+    set hadoop.http.authentication.type to kerberos or, to let anybody read any user's logs, \
+    set open-logs = true under [yarn] in nodeward.toml";
 
 pub struct Web {
     pub bind: Address,
     /// The key under `yarn.nodemanager.` that gives `bind`.
     pub address_key: &'static str,
-    /// The administrators, if access lists are on.
-    pub admins: Option<String>,
+    /// Whether access lists are on.
+    pub has_acls: bool,
+    pub admins: String,
     pub sign_in: SignIn,
     /// The page and the web service that have logs once they are aggregated.
     pub log_server: Option<String>,
@@ -26,6 +33,16 @@ pub enum SignIn {
         anonymous: Option<String>,
     },
     Kerberos(Arc<Spnego>),
+}
+
+/// Who may read an application's logs.
+#[derive(Clone, Copy)]
+pub enum LogReaders {
+    Nobody,
+    /// Its submitter, its viewers, and the administrators unless those are everybody.
+    Listed,
+    /// Whoever may see the application, as in Hadoop.
+    Visitors,
 }
 
 pub struct Spnego {
@@ -77,34 +94,36 @@ impl Web {
         Ok(Web {
             bind: address(address_key, port)?,
             address_key,
-            admins: site
-                .flag_or("yarn.acl.enable", false)?
-                .then(|| site.acl_or("yarn.admin.acl", "*")),
+            has_acls: site.flag_or("yarn.acl.enable", false)?,
+            admins: site.acl_or("yarn.admin.acl", "*"),
             sign_in,
             log_server: text("yarn.log.server.url"),
             log_service: text("yarn.log.server.web-service.url"),
         })
     }
 
-    /// What the port leaves open on a cluster that is meant to be secure.
-    pub fn exposure(&self, has_kerberos: bool) -> Option<String> {
-        let (whom, fix) = match (&self.sign_in, &self.admins) {
-            (SignIn::Simple { .. }, _) if has_kerberos => (
-                "under any name",
-                "hadoop.http.authentication.type to kerberos",
+    pub fn log_readers(&self, has_kerberos: bool, own: &config::Yarn) -> LogReaders {
+        match self.sign_in {
+            _ if own.open_logs || !has_kerberos => LogReaders::Visitors,
+            SignIn::Simple { .. } => LogReaders::Nobody,
+            SignIn::Kerberos(_) => LogReaders::Listed,
+        }
+    }
+
+    /// Says so if logs are closed to all, or open to all on a cluster that is meant to be secure.
+    pub fn warning(&self, has_kerberos: bool, own: &config::Yarn) -> Option<&'static str> {
+        let admits_all = !self.has_acls || acl::is_open(&self.admins);
+        match (self.log_readers(has_kerberos, own), &self.sign_in) {
+            (LogReaders::Nobody, _) => Some(NO_LOGS),
+            (LogReaders::Visitors, SignIn::Simple { .. }) if has_kerberos => Some(
+                "the web port shows all logs to anybody under any name: \
+                 remove yarn.open-logs from nodeward.toml, and set hadoop.http.authentication.type to kerberos",
             ),
-            (SignIn::Kerberos(_), admins)
-                if admins.as_deref().is_none_or(crate::hadoop::acl::is_open) =>
-            {
-                (
-                    "who signs in",
-                    "yarn.acl.enable, and yarn.admin.acl to less than `*`",
-                )
-            }
-            _ => return None,
-        };
-        Some(format!(
-            "the web port shows all logs to anybody {whom}: set {fix}"
-        ))
+            (LogReaders::Visitors, SignIn::Kerberos(_)) if admits_all => Some(
+                "the web port shows all logs to anybody who signs in: \
+                 set yarn.acl.enable, and yarn.admin.acl to less than `*`",
+            ),
+            _ => None,
+        }
     }
 }

@@ -9,6 +9,7 @@ use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 
+use super::settings::LogReaders;
 use super::spnego::Guard;
 use super::{SignIn, Visitor, escaped, parameter};
 use crate::yarn::{DAEMON_USER, Yarn};
@@ -19,6 +20,7 @@ pub struct Door {
     way: Way,
     /// What follows a cookie's value.
     attributes: String,
+    log_readers: LogReaders,
 }
 
 enum Way {
@@ -36,11 +38,13 @@ pub struct Entry {
 
 impl Door {
     pub async fn new(yarn: &Arc<Yarn>) -> Result<Door> {
-        let exposure = (yarn.settings.web).exposure(yarn.settings.kerberos.is_some());
-        yarn.node.set_problem("yarn web", exposure);
+        let (web, has_kerberos) = (&yarn.settings.web, yarn.settings.kerberos.is_some());
+        let report = yarn.node.report();
+        let warning = web.warning(has_kerberos, &report.config.yarn);
+        yarn.node.set_problem("yarn web", warning.map(String::from));
         let mut attributes = String::from("; Path=/; HttpOnly");
         attributes.extend(yarn.settings.tls.web.then_some("; Secure"));
-        let way = match &yarn.settings.web.sign_in {
+        let way = match &web.sign_in {
             SignIn::Simple { anonymous } => Way::Simple {
                 anonymous: anonymous.clone(),
             },
@@ -54,7 +58,11 @@ impl Door {
                 Way::Kerberos(Guard::new(yarn.clone(), spnego.clone()).await?.into())
             }
         };
-        Ok(Door { way, attributes })
+        Ok(Door {
+            way,
+            attributes,
+            log_readers: web.log_readers(has_kerberos, &report.config.yarn),
+        })
     }
 }
 
@@ -114,6 +122,7 @@ pub async fn identify(State(door): State<Arc<Door>>, request: Request, next: Nex
     head.extensions.insert(Visitor {
         is_daemon: daemon == Some(&user),
         name: user,
+        log_readers: door.log_readers,
     });
     let response = match head.method {
         Method::OPTIONS => StatusCode::OK.into_response(),
