@@ -6,6 +6,7 @@ pub mod conf;
 pub mod cookie;
 pub mod credentials;
 pub mod gssapi;
+pub mod hdfs;
 pub mod ipc;
 pub mod keystore;
 pub mod keytab;

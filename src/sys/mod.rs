@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod gss;
+pub mod tap;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};

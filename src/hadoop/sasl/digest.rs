@@ -23,7 +23,8 @@ pub struct Challenge {
     levels: Vec<Protection>,
 }
 
-fn qop(level: Protection) -> &'static str {
+/// The RFC's name for a level.
+pub fn qop(level: Protection) -> &'static str {
     ["auth", "auth-int", "auth-conf"][level as usize]
 }
 

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 
 pub use digest::*;
 
-/// A value of `hadoop.rpc.protection`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A value of `hadoop.rpc.protection` or `dfs.data.transfer.protection`, from the weakest up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
     Authentication,
     Integrity,

@@ -5,19 +5,19 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, TryStreamExt};
 use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
-use tokio::runtime::Runtime;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::files;
 use crate::hadoop::conf::SiteConfig;
 use crate::hadoop::credentials;
+use crate::hadoop::hdfs::Io;
 use crate::memory_file::MemoryFile;
 use crate::sys::{self, gss};
 use crate::yarn::delegation::Tokens;
@@ -29,21 +29,13 @@ pub const LOG_ROOT_MODE: u32 = 0o1777;
 const HTTP_WAIT: Option<Duration> = Some(Duration::from_secs(60));
 const HTTP_BODY_WAIT: Option<Duration> = Some(Duration::from_secs(3600));
 
-/// Its threads receive and checksum while the caller's unpacks.
-static HDFS_IO: LazyLock<Runtime> = LazyLock::new(|| {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder
-        .worker_threads(2)
-        .enable_all()
-        .build()
-        .expect("threads for HDFS")
-});
-
 /// Opens file systems, and keeps their connections.
 #[derive(Default)]
 pub struct Remotes {
     hdfs_settings: BTreeMap<String, String>,
     clients: Mutex<BTreeMap<(String, String), Client>>,
+    /// Started with the first client.
+    io: Mutex<Option<Arc<Io>>>,
     /// Under Kerberos: the token file that the library reads, and what is in it.
     tokens: Option<(MemoryFile, Tokens)>,
     /// In their place, the node's own tickets and its principal.
@@ -52,9 +44,14 @@ pub struct Remotes {
 
 pub enum Remote {
     Local,
-    Hdfs(Client),
+    Hdfs(Hdfs),
     /// With the scheme and authority.
     Http(String),
+}
+
+pub struct Hdfs {
+    client: Client,
+    io: Arc<Io>,
 }
 
 pub struct Status {
@@ -118,6 +115,14 @@ impl Remotes {
             .map_or(format!("{origin}:8020"), |it| format!("hdfs://{it}"))
     }
 
+    fn io(&self) -> Result<Arc<Io>> {
+        let mut io = self.io.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(match &*io {
+            Some(io) => io.clone(),
+            None => io.insert(Io::new(&self.hdfs_settings)?.into()).clone(),
+        })
+    }
+
     /// Without Kerberos, HDFS takes a client's word for who it is. With it, the token says.
     pub fn open(&self, url: &Url, user: &str) -> Result<Remote> {
         match &*url.scheme.to_ascii_lowercase() {
@@ -125,14 +130,14 @@ impl Remotes {
             "http" | "https" => Ok(Remote::Http(url.origin())),
             "hdfs" | "viewfs" => {
                 let mut clients = self.clients.lock().unwrap_or_else(PoisonError::into_inner);
-                let key = (url.origin(), user.to_owned());
+                let (io, key) = (self.io()?, (url.origin(), user.to_owned()));
                 if !clients.contains_key(&key) {
                     // The library would read the site files without `${name}`, XInclude or `final`.
                     let builder = ClientBuilder::new().with_config_dir("/dev/null");
                     let client = builder
                         .with_config(self.hdfs_settings.clone())
                         .with_url(self.name_node(url))
-                        .with_io_runtime(HDFS_IO.handle().clone());
+                        .with_io_runtime(io.handle());
                     let client = match &self.login {
                         Some((tickets, principal)) => client
                             .with_kerberos_principal(principal)
@@ -144,7 +149,8 @@ impl Remotes {
                         .with_context(|| format!("cannot open {url}"))?;
                     clients.insert(key.clone(), client);
                 }
-                Ok(Remote::Hdfs(clients[&key].clone()))
+                let client = clients[&key].clone();
+                Ok(Remote::Hdfs(Hdfs { client, io }))
             }
             scheme => bail!("nodeward has no client for {scheme}://"),
         }
@@ -224,8 +230,8 @@ impl Remote {
                     modified_at_ms: it.mtime() * 1000 + it.mtime_nsec() / 1_000_000,
                 }
             }
-            Remote::Hdfs(client) => {
-                let it = HDFS_IO.block_on(client.get_file_info(text(path)))?;
+            Remote::Hdfs(Hdfs { client, io }) => {
+                let it = io.run(client.get_file_info(text(path)))?;
                 Status {
                     is_dir: it.isdir,
                     mode: it.permission.into(),
@@ -244,28 +250,33 @@ impl Remote {
     /// Whether `user`, whom this process runs as, owns it.
     pub fn is_owned(&self, path: &Path, user: &str) -> Result<bool> {
         Ok(match self {
-            Remote::Hdfs(client) => {
-                HDFS_IO.block_on(client.get_file_info(text(path)))?.owner == user
+            Remote::Hdfs(Hdfs { client, io }) => {
+                io.run(client.get_file_info(text(path)))?.owner == user
             }
             _ => path.symlink_metadata()?.uid() == nix::unistd::geteuid().as_raw(),
         })
     }
 
     pub fn children(&self, path: &Path) -> Result<Vec<PathBuf>> {
-        let Remote::Hdfs(client) = self else {
+        let Remote::Hdfs(Hdfs { client, io }) = self else {
             return Ok(files::children(path)?);
         };
-        let listing = HDFS_IO.block_on(client.list_status(text(path), false))?;
+        let listing = io.run(client.list_status(text(path), false))?;
         Ok(listing.into_iter().map(|it| it.path.into()).collect())
     }
 
     pub fn read(&self, path: &Path) -> Result<Box<dyn Read + Send>> {
         Ok(match self {
             Remote::Local => Box::new(files::open(path)?),
-            Remote::Hdfs(client) => {
-                let file = HDFS_IO.block_on(client.read(text(path)))?;
+            Remote::Hdfs(Hdfs { client, io }) => {
+                let file = io.run(client.read(text(path)))?;
+                io.require_guarded()?;
                 let packets = file.read_range_stream(0, file.file_length());
-                Box::new(HdfsReader(Box::pin(packets), Bytes::new()))
+                Box::new(HdfsReader {
+                    packets: Box::pin(packets),
+                    rest: Bytes::new(),
+                    io: io.clone(),
+                })
             }
             Remote::Http(origin) => Box::new(http_get(origin, text(path))?),
         })
@@ -290,9 +301,9 @@ impl Remote {
             return Ok(());
         }
         match self {
-            Remote::Hdfs(client) => HDFS_IO.block_on(async {
+            Remote::Hdfs(Hdfs { client, io }) => io.run(async {
                 client.mkdirs(text(path), 0o755, true).await?;
-                Ok(client.set_permission(text(path), mode).await?)
+                client.set_permission(text(path), mode).await
             }),
             _ => {
                 fs::create_dir_all(path)?;
@@ -309,7 +320,7 @@ impl Remote {
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         let draft = format!("{}.tmp", text(path));
-        let Remote::Hdfs(client) = self else {
+        let Remote::Hdfs(Hdfs { client, io }) = self else {
             files::remove(draft.as_ref())?;
             let mut file = BufWriter::new(files::create(draft.as_ref(), mode)?);
             write(&mut file)?;
@@ -317,12 +328,13 @@ impl Remote {
             return Ok(fs::rename(draft, path)?);
         };
         let options = WriteOptions::default().permission(mode).overwrite(true);
-        let mut file = HdfsWriter(HDFS_IO.block_on(client.create(&draft, options))?);
+        let mut file = HdfsWriter(io.run(client.create(&draft, options))?, io);
+        io.require_guarded()?;
         write(&mut file)?;
-        HDFS_IO.block_on(async {
+        io.run(async {
             file.0.close().await?;
             client.set_permission(&draft, mode).await?;
-            Ok(client.rename(&draft, text(path), true).await?)
+            client.rename(&draft, text(path), true).await
         })
     }
 }
@@ -351,26 +363,36 @@ fn http_get(origin: &str, path: &str) -> Result<impl Read + Send + use<>> {
     Ok(request.build().call()?.into_body().into_reader())
 }
 
-/// The packets to come, and what is left of the last.
-struct HdfsReader<S>(S, Bytes);
+struct HdfsReader<S> {
+    packets: S,
+    /// What is left of the last packet.
+    rest: Bytes,
+    io: Arc<Io>,
+}
 
 impl<S: Stream<Item = hdfs_native::Result<Bytes>> + Unpin> Read for HdfsReader<S> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.1.is_empty() {
-            match HDFS_IO.block_on(self.0.next()) {
-                Some(packet) => self.1 = packet.map_err(io::Error::other)?,
+        while self.rest.is_empty() {
+            match self
+                .io
+                .run(self.packets.try_next())
+                .map_err(io::Error::other)?
+            {
+                Some(packet) => self.rest = packet,
                 None => return Ok(0),
             }
         }
-        (&mut self.1).reader().read(buffer)
+        (&mut self.rest).reader().read(buffer)
     }
 }
 
-struct HdfsWriter(hdfs_native::file::FileWriter);
+struct HdfsWriter<'a>(hdfs_native::file::FileWriter, &'a Io);
 
-impl Write for HdfsWriter {
+impl Write for HdfsWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = HDFS_IO.block_on(self.0.write_bytes(Bytes::copy_from_slice(bytes)));
+        let written = self
+            .1
+            .run(self.0.write_bytes(Bytes::copy_from_slice(bytes)));
         written.map_err(io::Error::other)
     }
 
