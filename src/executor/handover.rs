@@ -36,26 +36,32 @@ fn is_alive(root: &Folder, app: &str, id: &str) -> Result<bool> {
 /// Removes the caches, whose owners and modes a NodeManager could not work with. Each first gets the
 /// name that a NodeManager gives what it is deleting, so that either of us finishes an interrupted job.
 pub fn vacate(roots: &Roots) -> Result<()> {
+    // All are renamed before any is removed, since new containers may come while the removal goes on.
+    let existing = roots.local.iter().filter(|root| root.is_dir());
+    let renamed = Vec::from_iter(existing.map(|root| open_root(root).inspect(rename_caches)));
     let mut outcome = Ok(());
-    for root in roots.local.iter().filter(|root| root.is_dir()) {
-        outcome = open_root(root).and_then(|root| clear(&root)).and(outcome);
+    for root in renamed {
+        outcome = root.and_then(|root| remove_renamed(&root)).and(outcome);
     }
     outcome
 }
 
-fn clear(root: &Folder) -> Result<()> {
-    let doomed = ["usercache", "filecache"].map(|cache| {
-        let prefix = format!("{cache}_DEL_");
-        let _ = rustix::fs::renameat(
-            root,
-            cache,
-            root,
-            format!("{prefix}{}", crate::units::now_ms()),
-        );
-        prefix
-    });
+/// Each cache, and the start of its name while it is being removed.
+const CACHES: [(&str, &str); 2] = [
+    ("usercache", "usercache_DEL_"),
+    ("filecache", "filecache_DEL_"),
+];
+
+fn rename_caches(root: &Folder) {
+    for (cache, prefix) in CACHES {
+        let doomed = format!("{prefix}{}", crate::units::now_ms());
+        let _ = rustix::fs::renameat(root, cache, root, doomed);
+    }
+}
+
+fn remove_renamed(root: &Folder) -> Result<()> {
     for name in root.names(".")? {
-        if doomed.iter().any(|prefix| name.starts_with(prefix)) {
+        if CACHES.iter().any(|(_, prefix)| name.starts_with(prefix)) {
             // This follows no link, and works from descriptors.
             let removed = std::fs::remove_dir_all(root.short_path(&name));
             removed.with_context(|| root.cannot("remove", &name))?;
