@@ -8,12 +8,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::hadoop::conf::SiteConfig;
+use crate::hadoop::conf::{Setting, SiteConfig};
 
 const WHITELIST: &str = "JAVA_HOME,HADOOP_COMMON_HOME,HADOOP_HDFS_HOME,HADOOP_CONF_DIR,\
     CLASSPATH_PREPEND_DISTCACHE,HADOOP_YARN_HOME,HADOOP_HOME,PATH,LANG,TZ";
-const ADMIN_ENV: &str = "yarn.nodemanager.admin-env";
-const PLAIN_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const ADMIN_ENV: &str = "yarn.nodemanager.admin-env";
+pub const PLAIN_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 type Variables = BTreeMap<String, String>;
 
@@ -32,19 +32,7 @@ pub struct HostEnvironment {
 impl HostEnvironment {
     pub fn new(site: &SiteConfig, own: impl Fn(&str) -> Option<String>) -> HostEnvironment {
         let lookup = |name: &str| Some((name.to_owned(), own(name)?));
-        let mut imposed = assignments(
-            &site
-                .get_or(ADMIN_ENV, "MALLOC_ARENA_MAX=$MALLOC_ARENA_MAX")
-                .value,
-        );
-        for key in site.keys() {
-            if let Some(name) = key
-                .strip_prefix(ADMIN_ENV)
-                .and_then(|rest| rest.strip_prefix('.'))
-            {
-                imposed.insert(name.into(), site.get_or(key, "").value);
-            }
-        }
+        let imposed = Variables::from_iter(admin_env(site).map(|(name, it)| (name, it.value)));
         let whitelist = site.list_or("yarn.nodemanager.env-whitelist", WHITELIST);
         HostEnvironment {
             inherited: whitelist.iter().filter_map(|name| lookup(name)).collect(),
@@ -83,6 +71,19 @@ impl HostEnvironment {
             variables.insert("PATH".into(), path);
         }
     }
+}
+
+/// What `admin-env` lists, and then what each `admin-env.NAME` sets, which wins.
+pub fn admin_env(site: &SiteConfig) -> impl Iterator<Item = (String, Setting)> {
+    let Setting { value, source } = site.get_or(ADMIN_ENV, "MALLOC_ARENA_MAX=$MALLOC_ARENA_MAX");
+    let listed = assignments(&value).into_iter().map(move |(name, value)| {
+        let source = source.clone();
+        (name, Setting { value, source })
+    });
+    listed.chain(site.keys().filter_map(|key| {
+        let name = key.strip_prefix(ADMIN_ENV)?.strip_prefix('.')?;
+        Some((name.to_owned(), site.get(key)?))
+    }))
 }
 
 /// The variables that a NodeManager would have been started with. A service has no login
@@ -197,18 +198,9 @@ fn split_name(text: &str) -> (&str, &str) {
     text.split_at(end.unwrap_or(text.len()))
 }
 
-/// `A=1,B="2,3"`. A comma between quotes belongs to the value, and so do the quotes.
+/// `A=1,B=2`. As in Hadoop, a comma ends a value even between quotes.
 fn assignments(list: &str) -> Variables {
-    let mut quote = None;
-    let items = list.split(|c| {
-        match quote {
-            None if c == '"' || c == '\'' => quote = Some(c),
-            Some(open) if c == open => quote = None,
-            _ => {}
-        }
-        c == ',' && quote.is_none()
-    });
-    let pairs = items.filter_map(|item| item.split_once('='));
+    let pairs = list.split(',').filter_map(|item| item.split_once('='));
     pairs
         .map(|(name, value)| (name.trim().into(), value.trim().into()))
         .collect()
@@ -240,7 +232,7 @@ mod tests {
     #[test]
     fn the_administrator_adds_to_the_applications_variables() {
         let site = SiteConfig::of(&[
-            (ADMIN_ENV, "LIB=/native:$EXTRA$NONE, LIST='a,b'"),
+            (ADMIN_ENV, "LIB=/native:$EXTRA$NONE, NOTE=it's,LAST=1"),
             ("yarn.nodemanager.admin-env.MODE", "$OWN-${KEPT}"),
             ("yarn.nodemanager.force.path", "/first"),
         ]);
@@ -254,7 +246,8 @@ mod tests {
 
         let mut variables = assignments("LIB=/app,OWN=x");
         host.impose(&mut variables);
-        let expected = "LIB=/app:/native:/EXTRA,LIST='a,b',MODE=x-${KEPT},OWN=x,PATH=/first:/PATH";
+        let expected =
+            "LIB=/app:/native:/EXTRA,NOTE=it's,LAST=1,MODE=x-${KEPT},OWN=x,PATH=/first:/PATH";
         assert_eq!(variables, assignments(expected));
     }
 }

@@ -3,9 +3,11 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::environment::{ADMIN_ENV, admin_env};
 use crate::hadoop::conf::{Setting, SiteConfig};
 
 const PREFIX: &str = "yarn.nodemanager.";
+const FIX: &str = "keep the NodeManager on this cluster, or";
 
 /// Keys that promise security or isolation: the one value that nodeward can keep, and what it lacks.
 /// A leading `.` stands for [`PREFIX`].
@@ -48,6 +50,7 @@ const UNNECESSARY: &[(&str, &str)] = &[
         "nodeward is the executor, and its limits need no switch"),
     ("container-monitor.* resource-monitor.* resource-calculator.class process-kill-wait.ms",
         "the kernel enforces the limits, with no polling"),
+    ("runtime.linux.allowed-runtimes", "only the default runtime is here, and a container that asks for another is refused"),
     ("recovery.*", "recovery is always on, in node.state-dir"),
     ("resourcemanager.connect.*", "the node tries the ResourceManager for ever"),
     ("localizer.* container-localizer.* local-cache.*", "there is no localizer JVM, and caches are trimmed as applications end"),
@@ -107,7 +110,6 @@ pub fn sort(site: &SiteConfig) -> Vec<Key> {
 }
 
 pub fn refuse_broken_promises(site: &SiteConfig) -> Result<()> {
-    const FIX: &str = "keep the NodeManager on this cluster, or";
     for (key, kept, lacking) in PROMISES {
         let key = key
             .strip_prefix('.')
@@ -118,12 +120,83 @@ pub fn refuse_broken_promises(site: &SiteConfig) -> Result<()> {
             "{source}: {key} is {value:?}, and nodeward does not support {lacking}; {FIX} set it to {kept}"
         );
     }
+    refuse_other_runtimes(site)
+}
+
+/// Besides `runtime.linux.type`, these settings put containers that ask for nothing into a runtime
+/// other than the default. Here they would run bare on the host.
+fn refuse_other_runtimes(site: &SiteConfig) -> Result<()> {
+    const VARIABLE: &str = "YARN_CONTAINER_RUNTIME_TYPE";
+    let imposed = admin_env(site).filter(|(name, _)| name == VARIABLE).last();
+    if let Some((_, Setting { value, source })) = imposed {
+        ensure!(
+            ["", "default"].contains(&&*value),
+            "{source}: {ADMIN_ENV} sets {VARIABLE} to {value:?}, and nodeward does not support container images; \
+             {FIX} take that variable out"
+        );
+    }
+
+    let key = format!("{PREFIX}runtime.linux.allowed-runtimes");
+    let (allowed, source) = (site.list_or(&key, "default"), site.get_or(&key, "").source);
+    ensure!(
+        allowed.iter().any(|it| it.eq_ignore_ascii_case("default")),
+        "{source}: {key} forbids the default runtime, and nodeward has no other; {FIX} add default"
+    );
+    for runtime in allowed {
+        // A plug-in takes whichever containers it likes.
+        ensure!(
+            ["default", "docker", "runc", "javasandbox"].contains(&&*runtime.to_lowercase()),
+            "{source}: {key} names {runtime}, and nodeward does not support runtime plug-ins; {FIX} take it out"
+        );
+    }
+
+    let key = format!("{PREFIX}container-executor.class");
+    let Setting { value, source } = site.get_or(&key, "");
+    let class = value.trim_start_matches("org.apache.hadoop.yarn.server.nodemanager.");
+    ensure!(
+        ["", "DefaultContainerExecutor", "LinuxContainerExecutor"].contains(&class),
+        "{source}: {key} is {value:?}, and nodeward cannot isolate containers as that class may; {FIX} remove the key"
+    );
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_setting_that_picks_another_runtime_is_passed_over() {
+        let (variable, allowed, executor) = (
+            "admin-env.YARN_CONTAINER_RUNTIME_TYPE",
+            "runtime.linux.allowed-runtimes",
+            "container-executor.class",
+        );
+        let class =
+            |name| format!("org.apache.hadoop.yarn.server.nodemanager.{name}ContainerExecutor");
+        for (name, value, starts) in [
+            ("admin-env", "YARN_CONTAINER_RUNTIME_TYPE=docker", false),
+            (
+                "admin-env",
+                "A=it's,YARN_CONTAINER_RUNTIME_TYPE=runc",
+                false,
+            ),
+            ("admin-env", "YARN_CONTAINER_RUNTIME_TYPE=$CHOICE", false),
+            ("admin-env", "YARN_CONTAINER_RUNTIME_TYPE=default", true),
+            ("admin-env", "YARN_CONTAINER_RUNTIME_DOCKER_IMAGE=a", true),
+            (variable, "docker", false),
+            (allowed, "docker", false),
+            (allowed, "default,singularity", false),
+            (allowed, "DEFAULT, docker,runc,javasandbox", true),
+            (executor, &class("Docker"), false),
+            (executor, &class("Linux"), true),
+            (executor, &class("Default"), true),
+        ] {
+            let site = SiteConfig::of(&[(&format!("{PREFIX}{name}"), value)]);
+            let refusal = refuse_broken_promises(&site).err();
+            assert_eq!(refusal.is_none(), starts, "{name} = {value}");
+            assert!(refusal.is_none_or(|it| it.to_string().starts_with("yarn-site.xml:1: yarn.")));
+        }
+    }
 
     #[test]
     fn each_key_of_the_nodemanagers_gets_a_verdict() {
