@@ -294,7 +294,7 @@ impl Yarn {
     }
 
     fn require_runnable(&self, grant: &Grant, context: &LaunchContext) -> Result<(), Exception> {
-        if self.login.is_none() && !self.settings.user_pattern.is_match(&grant.submitter) {
+        if self.login.is_none() && !self.settings.admits_name(&grant.submitter) {
             return Err(refusal(format!(
                 "the user name {:?} does not match yarn.nodemanager.linux-container-executor.nonsecure-mode.user-pattern",
                 grant.submitter

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use regex_lite::Regex;
+use krabka_java_regex::JavaPattern;
 
 use super::environment::{HostEnvironment, Login};
 use super::keys::{self, Key};
 use super::proto::{Amount, GPU, Url};
 use super::web::Web;
-use super::worker::{Aggregation, whole_match};
+use super::worker::Aggregation;
 use super::{SHUFFLE, advice, kerberos};
 use crate::config;
 use crate::hadoop::conf::{Setting, SiteConfig};
@@ -85,7 +85,10 @@ pub struct Settings {
     pub other_resources: Vec<Amount>,
     pub limits_memory: bool,
     pub opportunistic_queue: i32,
-    pub user_pattern: Regex,
+    /// `None` for Hadoop's default, which is not worth the engine's memory.
+    user_pattern: Option<JavaPattern>,
+    /// Whether the ResourceManager takes running containers back after it has restarted.
+    pub preserves_work: bool,
     pub grace: Duration,
     pub least_retry_pause: Duration,
     /// How long the files of an ended application stay, for debugging.
@@ -129,6 +132,16 @@ impl Settings {
         open.collect()
     }
 
+    /// Whether `nonsecure-mode.user-pattern` lets this name submit.
+    pub fn admits_name(&self, name: &str) -> bool {
+        if let Some(pattern) = &self.user_pattern {
+            return pattern.matches(name).unwrap_or(false);
+        }
+        let stem = name.strip_suffix('$').unwrap_or(name);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
+        stem.starts_with(is_plain) && stem.chars().all(|c| is_plain(c) || "-@".contains(c))
+    }
+
     fn of(site: &SiteConfig, own: &config::Yarn, login: &Login) -> Result<Settings> {
         keys::refuse_broken_promises(site)?;
         let kerberos = kerberos::Settings::of(site)?;
@@ -156,10 +169,12 @@ impl Settings {
             host: "0.0.0.0".into(),
             port: site.parse_or("mapreduce.shuffle.port", 13562)?,
         });
-        let pattern = site.get_or(
-            &key("linux-container-executor.nonsecure-mode.user-pattern"),
-            "[_.A-Za-z0-9][-@_.A-Za-z0-9]*[$]?",
-        );
+        let pattern_key = key("linux-container-executor.nonsecure-mode.user-pattern");
+        let user_pattern = site.get(&pattern_key).map(|Setting { value, source }| {
+            JavaPattern::compile(&value).with_context(|| {
+                format!("{source}: {pattern_key} is not a Java regular expression")
+            })
+        });
         let log_limits = LogLimits {
             interval: Duration::from_millis(
                 number("container-log-monitor.interval-ms", 60_000)?.max(100),
@@ -196,7 +211,11 @@ impl Settings {
                     && flag("resource.memory.enforced", true)?),
             opportunistic_queue: site
                 .parse_or(&key("opportunistic-containers-max-queue-length"), 0)?,
-            user_pattern: whole_match(&pattern.value).context(pattern.source)?,
+            user_pattern: user_pattern.transpose()?,
+            preserves_work: site.flag_or(
+                "yarn.resourcemanager.work-preserving-recovery.enabled",
+                true,
+            )?,
             grace: Duration::from_millis(number("sleep-delay-before-sigkill.ms", 250)?),
             least_retry_pause: Duration::from_millis(number(
                 "container-retry-minimum-interval-ms",
@@ -421,12 +440,24 @@ mod tests {
     fn an_empty_file_gives_hadoops_defaults() {
         let settings = settings(&[]).unwrap();
         assert_eq!(settings.trackers[0].to_string(), "0.0.0.0:8031");
+        let names = ["ann.b@corp", "host$", "-a", "a b", "$"];
+        assert_eq!(
+            names.map(|it| settings.admits_name(it)),
+            [true, true, false, false, false]
+        );
         assert_eq!(
             (settings.bind.to_string(), settings.hostname),
             ("0.0.0.0:0".into(), None)
         );
-        assert!(
-            settings.user_pattern.is_match("ann.b@corp") && !settings.user_pattern.is_match("-a b")
+    }
+
+    #[test]
+    fn the_user_pattern_is_javas() {
+        let key = "yarn.nodemanager.linux-container-executor.nonsecure-mode.user-pattern";
+        let settings = settings(&[(key, r"(?!root$)\p{Lower}+")]).unwrap();
+        assert_eq!(
+            ["ann", "root", "ann1"].map(|it| settings.admits_name(it)),
+            [true, false, false]
         );
     }
 

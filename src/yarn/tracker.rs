@@ -11,9 +11,9 @@ use super::link::Link;
 use super::meter::{self, Meter, Sample};
 use super::outcome::Outcome;
 use super::proto::{
-    Action, Amount, AppId, AttemptId, ContainerId, ContainerStatus, GPU, Health, HeartbeatReply,
-    HeartbeatRequest, NodeStatus, RegisterReply, RegisterRequest, Resource, UnregisterRequest,
-    exit_status, state, sub_state,
+    Action, Amount, AppId, AttemptId, ContainerId, ContainerStatus, GPU, Grant, Health,
+    HeartbeatReply, HeartbeatRequest, NodeStatus, RegisterReply, RegisterRequest, Resource,
+    UnregisterRequest, exit_status, state, sub_state,
 };
 use super::{HADOOP_VERSION, Yarn, capacity, draining, now_ms, room};
 use crate::container::Service;
@@ -62,6 +62,8 @@ pub struct Tracker {
     session: Option<Session>,
     refusal: Option<Refusal>,
     drain: Drain,
+    /// A resync has ordered the containers stopped, and registering waits for their end.
+    clearing: bool,
     ill_from: Option<Instant>,
     announcer: Announcer,
     minimum: (i64, i32),
@@ -123,6 +125,7 @@ impl Tracker {
             session: None,
             refusal: None,
             drain: Drain::Staying,
+            clearing: false,
             ill_from: None,
             announcer: Announcer::default(),
             minimum: yarn.settings.minimum,
@@ -150,6 +153,13 @@ impl Tracker {
         }
         if self.yarn.settings.offers_gpus {
             self.yarn.node.settled_report().await;
+        }
+        // Caches that the ledger does not count are a NodeManager's, and would never be trimmed.
+        if self
+            .yarn
+            .with(|ledger| ledger.apps.is_empty() && ledger.caches.is_empty())
+        {
+            self.yarn.vacate().await;
         }
         let mut reports = self.yarn.node.reports();
         let mut retry = Duration::ZERO;
@@ -195,6 +205,17 @@ impl Tracker {
                 return Ok(INTERVAL);
             }
             _ => {}
+        }
+
+        if self.clearing {
+            self.stop_unrecovered(|_| true);
+            if self
+                .yarn
+                .with(|ledger| ledger.unfinished().next().is_some())
+            {
+                return Ok(INTERVAL);
+            }
+            self.clearing = false;
         }
 
         let capacity = self.offer(report);
@@ -352,6 +373,10 @@ impl Tracker {
         self.yarn
             .rm_identifier
             .send_replace(Some(reply.rm_identifier));
+        if !self.yarn.settings.preserves_work {
+            // It restarted while the agent was away, so no heartbeat was answered with a resync.
+            self.stop_unrecovered(|grant| grant.rm_identifier != reply.rm_identifier);
+        }
         self.yarn.node.set_problem("yarn capacity", None);
         self.refusal = None;
         // Each run of the ResourceManager counts from 1.
@@ -411,6 +436,7 @@ impl Tracker {
                     reply.diagnostics
                 );
                 self.session = None;
+                self.clearing = !self.yarn.settings.preserves_work;
                 self.yarn.rm_identifier.send_replace(None);
                 self.yarn.with(|ledger| {
                     ledger
@@ -444,6 +470,26 @@ impl Tracker {
         self.token_sequence = reply.token_sequence;
         self.yarn.obey(reply);
         Ok((!was_repeat).then(|| interval.map_or(INTERVAL, Duration::from_millis)))
+    }
+
+    /// Without work-preserving recovery the ResourceManager forgets running containers, and has
+    /// their work done again in the room that they still hold.
+    fn stop_unrecovered(&self, is_forgotten: impl Fn(&Grant) -> bool) {
+        let ids = self.yarn.with(|ledger| {
+            let running = ledger.unfinished().filter(|it| it.stop.is_none());
+            Vec::from_iter(
+                running
+                    .filter(|it| is_forgotten(&it.grant))
+                    .map(|it| it.grant.id),
+            )
+        });
+        let why = "Container killed on a resync, as the ResourceManager does not preserve work.";
+        for id in ids {
+            self.yarn.stop(
+                id,
+                Outcome::new(exit_status::KILLED_BY_RESOURCE_MANAGER, why),
+            );
+        }
     }
 
     /// The node is excluded or decommissioned, and its containers have been given up for lost.

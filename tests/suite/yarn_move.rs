@@ -72,6 +72,13 @@ fn check_sorts_the_keys_and_says_what_will_change() {
             "unserved-aux-services",
         ),
         (
+            (
+                "yarn.nodemanager.admin-env",
+                "YARN_CONTAINER_RUNTIME_TYPE=docker",
+            ),
+            "does not support container images",
+        ),
+        (
             ("hadoop.security.authentication", "kerberos"),
             "set yarn.nodemanager.principal",
         ),
@@ -84,6 +91,29 @@ fn check_sorts_the_keys_and_says_what_will_change() {
             .exits(125)
             .says(&[fix]);
     }
+}
+
+#[test]
+fn a_nodemanagers_caches_go_at_the_first_start() {
+    if !needs(Need::Hadoop) {
+        return;
+    }
+    let Some(mut worker) = Worker::beside(Cluster::idle("3.5.0", &[]), "") else {
+        return;
+    };
+    let local = worker.cluster.path("nm-local-dir");
+    for cached in ["filecache/10/a.jar", "usercache/ann/filecache/11/b.jar"] {
+        fs::create_dir_all(local.join(cached)).unwrap();
+    }
+    worker.start_again();
+    worker.await_link("cannot reach the ResourceManager");
+    let left = crate::support::entries(local);
+    assert!(
+        !left
+            .iter()
+            .any(|it| it.file_name().unwrap().to_string_lossy().contains("cache")),
+        "{left:?}"
+    );
 }
 
 mod slow {
