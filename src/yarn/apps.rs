@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 
 use super::ledger::{App, Stage};
 use super::outcome::Outcome;
 use super::proto::{AppId, UploadReport, VIEW_APP};
 use super::worker::{Aggregation, Task, Upload};
 use super::workers::Owner;
-use super::{Yarn, now_ms};
+use super::{EXECUTOR_TIME, Yarn, executor_within, now_ms};
 use crate::executor::protocol::Request;
 use crate::hadoop::keytab::Keytab;
 
@@ -19,8 +19,10 @@ pub const LOG_ROOT_VERB: &str = "make-log-root";
 
 /// The ResourceManager calls an aggregation timed out after ten minutes.
 const UPLOAD_PAUSES: [u64; 4] = [1, 10, 60, 180];
-/// Nothing else bounds the wait for a NameNode that has gone silent.
-const UPLOAD_TIME: Duration = Duration::from_secs(3600);
+/// After those the upload is reported as failed, and tried this often for as long as the logs are kept.
+const LATE_UPLOAD_PAUSE: Duration = Duration::from_secs(300);
+/// The longest wait for the caches to be removed. After it the executor goes on alone.
+const REMOVAL_TIME: Duration = Duration::from_secs(300);
 
 impl Yarn {
     pub(super) fn owner(&self, app: AppId) -> Option<Owner> {
@@ -67,10 +69,11 @@ impl Yarn {
             self.with(|ledger| ledger.change_app(id, |app| app.stage = stage));
             Some(())
         };
-        let after = |keep: Duration| {
+        let left_of = |keep: Duration| {
             let waited = Duration::from_millis((now_ms() - ended_at_ms).try_into().unwrap_or(0));
-            tokio::time::sleep(keep.saturating_sub(waited))
+            keep.saturating_sub(waited)
         };
+        let after = |keep| tokio::time::sleep(left_of(keep));
         let (app, owner) = (still_ended()?, self.owner(id)?);
         drop(app.in_use.write().await);
 
@@ -95,7 +98,7 @@ impl Yarn {
             if app.uploaded {
                 return Some(true);
             }
-            let mut pauses = UPLOAD_PAUSES.iter();
+            let mut failures = 0;
             let uploaded = loop {
                 if let Err(error) = self
                     .log_root
@@ -107,19 +110,22 @@ impl Yarn {
                 let alone = app.in_use.write().await;
                 // Its tokens may have been renewed since the last try.
                 let task = upload(&still_ended()?, to);
-                let tried = tokio::time::timeout(UPLOAD_TIME, self.workers.perform(&owner, &task));
-                let tried = tried
-                    .await
-                    .context("the upload took over an hour")
-                    .flatten();
-                match (tried, pauses.next()) {
-                    (Err(error), Some(&pause)) => {
+                let tried = self.workers.perform(&owner, &task).await;
+                drop(alone);
+                match (
+                    tried,
+                    upload_pause(failures, left_of(self.settings.keep_logs)),
+                ) {
+                    (Err(error), Some(pause)) => {
                         tracing::warn!(
                             "the logs of {id} are not aggregated yet: {:?}",
                             format!("{error:#}")
                         );
-                        drop(alone);
-                        tokio::time::sleep(Duration::from_secs(pause)).await
+                        if failures == UPLOAD_PAUSES.len() {
+                            self.report_upload(id, Err(error));
+                        }
+                        failures += 1;
+                        tokio::time::sleep(pause).await
                     }
                     (uploaded, _) => break uploaded,
                 }
@@ -157,7 +163,8 @@ impl Yarn {
         maker
             .args(&self.node.report().config.yarn.conf_dir)
             .arg(&url);
-        let keytab = self.node.executor().keytab(Keytab::Node).await?;
+        let keytab =
+            executor_within(EXECUTOR_TIME, self.node.executor().keytab(Keytab::Node)).await?;
         crate::node::visit(maker, &url, &keytab).await.map(drop)
     }
 
@@ -234,7 +241,7 @@ impl Yarn {
         if self.with(|ledger| ledger.apps.values().any(|app| app.stage == Stage::HasFiles)) {
             return false;
         }
-        match self.node.executor().ask::<()>(&Request::Vacate).await {
+        match executor_within(REMOVAL_TIME, self.node.executor().ask(&Request::Vacate)).await {
             Ok(()) => self.with(|ledger| ledger.forget_caches()),
             Err(error) => tracing::warn!("YARN: {error:#}"),
         }
@@ -249,6 +256,14 @@ impl Yarn {
                 format!("{error:#}")
             );
         }
+    }
+}
+
+/// The pause after a failed upload with so many failures before it, or `None` to give up.
+fn upload_pause(earlier: usize, kept_for: Duration) -> Option<Duration> {
+    match UPLOAD_PAUSES.get(earlier) {
+        Some(&seconds) => Some(Duration::from_secs(seconds)),
+        None => (!kept_for.is_zero()).then_some(kept_for.min(LATE_UPLOAD_PAUSE)),
     }
 }
 
@@ -271,4 +286,24 @@ fn upload(app: &App, to: &Aggregation) -> Task {
         choice: app.logs.clone(),
         tokens: app.tokens.tokens(None),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upload_is_tried_until_the_logs_are_removed() {
+        let tries = |keep| {
+            let (mut times, keep) = (vec![Duration::ZERO], Duration::from_secs(keep));
+            while let Some(&now) = times.last()
+                && let Some(pause) = upload_pause(times.len() - 1, keep.saturating_sub(now))
+            {
+                times.push(now + pause);
+            }
+            Vec::from_iter(times.iter().map(Duration::as_secs))
+        };
+        assert_eq!(tries(1), [0, 1, 11, 71, 251]);
+        assert_eq!(tries(1000), [0, 1, 11, 71, 251, 551, 851, 1000]);
+    }
 }

@@ -84,8 +84,7 @@ impl Ledger {
     /// The ResourceManager cancels an ended application's tokens, unless a node says that it still needs them.
     pub fn awaiting_upload(&self) -> Vec<AppId> {
         let ended = self.apps.values().filter(|app| app.ended_at_ms.is_some());
-        let waiting = ended
-            .filter(|app| !app.uploaded && !app.upload_failed && app.tokens != Held::default());
+        let waiting = ended.filter(|app| !app.uploaded && app.tokens != Held::default());
         waiting.map(|app| app.id).collect()
     }
 }

@@ -48,7 +48,7 @@ pub struct App {
     pub ended_at_ms: Option<i64>,
     pub stage: Stage,
     pub uploaded: bool,
-    /// Its logs stay here, as their upload has been given up.
+    /// Its upload has been reported as failed, so a drain does not wait for it.
     #[serde(skip)]
     pub upload_failed: bool,
     /// Shared by the application's containers; exclusive while its files are uploaded or removed.

@@ -37,7 +37,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
@@ -68,6 +68,7 @@ const KEEP_WORKERS: Duration = Duration::from_secs(10);
 const KEEP_OUTPUTS_OPEN: Duration = Duration::from_secs(60);
 const UNREGISTER_TIME: Duration = Duration::from_secs(2);
 const VACATE_TIME: Duration = Duration::from_secs(10);
+const EXECUTOR_TIME: Duration = Duration::from_secs(60);
 
 struct Yarn {
     node: Arc<Node>,
@@ -112,7 +113,8 @@ pub async fn start(node: Arc<Node>, mut settings: Settings) -> Result<Member> {
         "a NodeManager is running here, or something else listens on its {}: stop it first",
         settings.localizer
     );
-    let rivals: Vec<String> = node.executor().ask(&Request::Rivals).await?;
+    let rivals: Vec<String> =
+        executor_within(EXECUTOR_TIME, node.executor().ask(&Request::Rivals)).await?;
     ensure!(
         rivals.is_empty(),
         "{} of the NodeManager's containers still run, such as {}: let them finish, or kill them",
@@ -314,6 +316,16 @@ impl Yarn {
             self.with(|ledger| ledger.expire_tokens(now_ms()));
         }
     }
+}
+
+/// Bounds a call to the executor, which may hang on a disk or on the look-up of a user.
+async fn executor_within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(limit, call).await.ok();
+    answer.with_context(|| {
+        format!(
+            "the executor gave no answer in {limit:?}; see `systemctl status nodeward-executor`"
+        )
+    })?
 }
 
 fn capacity(report: &NodeReport) -> room::Amounts {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::{EXECUTOR_TIME, executor_within};
 use crate::executor::protocol::Request;
 use crate::hadoop::ssl::{Material, Servers};
 use crate::node::Node;
@@ -28,7 +29,9 @@ struct Loaded {
 impl Loaded {
     /// The executor opens the keystore, which need not be the agent's to read.
     async fn unless(node: &Node, known: Vec<u8>) -> Result<Option<Loaded>> {
-        let material: Option<Material> = node.executor().ask(&Request::Tls { known }).await?;
+        let request = Request::Tls { known };
+        let material: Option<Material> =
+            executor_within(EXECUTOR_TIME, node.executor().ask(&request)).await?;
         let load = |material: Material| {
             Ok(Loaded {
                 servers: material.servers()?.into(),

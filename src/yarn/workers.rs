@@ -7,11 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::proto::AppId;
 use super::worker::{Answer, Brief, Task};
+use super::{EXECUTOR_TIME, executor_within};
 use crate::executor::app_dirs::{AppDirs, Purpose};
 use crate::executor::protocol::Request;
 use crate::node::Node;
@@ -19,6 +22,9 @@ use crate::wire::AsyncChannel;
 
 /// How many of an application's workers may prepare, read and tidy, so that none holds up the others.
 const LANES: [usize; 3] = [4, 2, 2];
+/// How long a task may go without progress. A server gets time to fail over, and a local disk less.
+const REMOTE_STALL: Duration = Duration::from_secs(300);
+const LOCAL_STALL: Duration = Duration::from_secs(60);
 
 /// Whose files a task is about.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -84,13 +90,13 @@ impl Workers {
             Some(worker) => worker,
             None => self.hire(owner, purpose).await?,
         };
-        // Any process of the same user may kill a worker.
+        // Any process of the same user may kill or stop a worker.
         let (answer, files) = match self.ask(owner, task, worker).await {
             Ok(answered) => answered,
-            Err(_) => (self
-                .ask(owner, task, self.hire(owner, purpose).await?)
-                .await)
-                .context("the application's worker was killed, or ran out of memory")?,
+            Err(_) => {
+                let fresh = self.hire(owner, purpose).await?;
+                self.ask(owner, task, fresh).await?
+            }
         };
         Ok((answer.map_err(|message| anyhow!(message))?, files))
     }
@@ -102,11 +108,12 @@ impl Workers {
         mut worker: Worker,
     ) -> Result<(Answer<T>, Vec<File>)> {
         let report = self.node.report();
-        worker
-            .channel
-            .send(&(task, &report.health.bad_directories))
-            .await?;
-        let answer = worker.channel.receive().await?;
+        let stall = match task {
+            Task::Prepare(..) | Task::Localize(..) | Task::UploadLogs(_) => REMOTE_STALL,
+            _ => LOCAL_STALL,
+        };
+        let request = (task, &report.health.bad_directories);
+        let answer = exchange(&mut worker.channel, &request, stall).await?;
         let files = std::iter::from_fn(|| worker.channel.take_descriptor())
             .map(File::from)
             .collect();
@@ -121,13 +128,14 @@ impl Workers {
             submitter: owner.submitter.clone(),
             purpose,
         };
-        let (reply, mut channel) = self
-            .node
-            .executor()
-            .open::<()>(&Request::Work(dirs))
-            .await?;
-        reply.map_err(|refusal| anyhow!(refusal))?;
-        channel.send(&self.brief).await?;
+        let hired = async {
+            let request = Request::Work(dirs);
+            let (reply, mut channel) = self.node.executor().open::<()>(&request).await?;
+            reply.map_err(|refusal| anyhow!(refusal))?;
+            channel.send(&self.brief).await?;
+            Ok(channel)
+        };
+        let channel = executor_within(EXECUTOR_TIME, hired).await?;
         Ok(Worker {
             channel,
             purpose,
@@ -166,5 +174,69 @@ impl Workers {
 
     fn crews(&self) -> MutexGuard<'_, HashMap<Owner, Crew>> {
         self.crews.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Sends a worker a request and waits for the answer, for as long as it reports progress every `stall`.
+async fn exchange<T: DeserializeOwned>(
+    channel: &mut AsyncChannel,
+    request: &impl Serialize,
+    stall: Duration,
+) -> Result<T> {
+    const ENDED: &str = "the application's worker was killed, or ran out of memory";
+    let stalled = || {
+        format!(
+            "the application's worker made no progress for {stall:?}; \
+             look for a server or a disk that does not answer"
+        )
+    };
+    let sent = timeout(stall, channel.send(request)).await;
+    sent.ok().with_context(stalled)?.context(ENDED)?;
+    loop {
+        let heard = timeout(stall, channel.receive()).await;
+        if let Some(answer) = heard.ok().with_context(stalled)?.context(ENDED)? {
+            return Ok(answer);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::wire::Channel;
+    use crate::yarn::worker::progress;
+
+    #[tokio::test]
+    async fn a_silent_worker_is_given_up_even_if_it_reads_nothing() {
+        for request in [String::new(), "x".repeat(4 << 20)] {
+            let (near, _far) = UnixStream::pair().unwrap();
+            let mut channel = AsyncChannel::new(near).unwrap();
+            let asked = exchange::<u8>(&mut channel, &request, Duration::from_millis(50)).await;
+            assert!(asked.unwrap_err().to_string().contains("no progress"));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_task_that_makes_progress_outlasts_the_limit() {
+        let stall = Duration::from_secs(3);
+        let (near, far) = UnixStream::pair().unwrap();
+        let sender = Arc::new(Mutex::new(Channel::new(far.try_clone().unwrap())));
+        let shared = sender.clone();
+        let reporter = std::thread::spawn(move || {
+            progress::report(&far, || drop(shared.lock().unwrap().send(&None::<()>)))
+        });
+        std::thread::spawn(move || {
+            for _ in 0..8 {
+                progress::OWN.add();
+                std::thread::sleep(stall / 6);
+            }
+            sender.lock().unwrap().send(&Some(7)).unwrap();
+        });
+        let mut channel = AsyncChannel::new(near).unwrap();
+        assert_eq!(exchange::<u8>(&mut channel, &(), stall).await.unwrap(), 7);
+        drop(channel);
+        reporter.join().unwrap();
     }
 }

@@ -33,6 +33,7 @@ mod package;
 mod rootless;
 mod service;
 mod yarn;
+mod yarn_archives;
 mod yarn_files;
 mod yarn_gpus;
 mod yarn_jobs;

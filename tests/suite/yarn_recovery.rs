@@ -7,6 +7,13 @@ use crate::support::hadoop::until;
 use crate::support::yarn::{Worker, assert_has};
 
 const MEMORY: &str = "yarn.nodemanager.resource.memory-mb";
+const RECOVERY: [(&str, &str); 2] = [
+    ("yarn.resourcemanager.recovery.enabled", "true"),
+    (
+        "yarn.resourcemanager.fs.state-store.uri",
+        "file://${hadoop.tmp.dir}/rm-state",
+    ),
+];
 
 /// Runs DistributedShell with three containers, and does `disturb` while they all wait.
 fn survives(site: &[(&str, &str)], disturb: impl FnOnce(&mut Worker)) -> Option<Worker> {
@@ -60,14 +67,7 @@ fn an_application_survives_a_restart_a_kill_a_new_capacity_and_a_drain() {
 
 #[test]
 fn an_application_survives_a_restart_of_the_resource_manager() {
-    let site = [
-        ("yarn.resourcemanager.recovery.enabled", "true"),
-        (
-            "yarn.resourcemanager.fs.state-store.uri",
-            "file://${hadoop.tmp.dir}/rm-state",
-        ),
-    ];
-    survives(&site, |worker| {
+    survives(&RECOVERY, |worker| {
         worker.cluster.restart_resource_manager();
         worker
             .cluster
@@ -174,8 +174,74 @@ fn only_a_health_script_makes_the_node_unhealthy() {
 }
 
 mod slow {
+    use rustix::process::Signal;
+
     use super::*;
-    use crate::support::entries;
+    use crate::support::{Process, entries};
+
+    #[test]
+    fn without_work_preserving_recovery_a_new_resource_manager_ends_the_old_containers() {
+        let site = [
+            RECOVERY[0],
+            RECOVERY[1],
+            ("yarn.resourcemanager.am.max-attempts", "5"),
+            (
+                "yarn.resourcemanager.work-preserving-recovery.enabled",
+                "false",
+            ),
+        ];
+        let Some(mut worker) = Worker::start(&site, "") else {
+            return;
+        };
+        // The application lives on in a second attempt, so nothing else would end the first one's.
+        let script = worker.waiting_command("$CONTAINER_ID", "all");
+        let _shell = worker.cluster.distributed_shell(&script, &[]);
+        let started = |worker: &Worker, count| {
+            until("the attempt's container", || {
+                worker.shared_files("started-").len() == count
+            });
+            let mut names = entries(worker.cluster.path("shared"));
+            names.sort();
+            let mut ids = names
+                .iter()
+                .filter_map(|it| it.to_str()?.split_once("started-"));
+            ids.next_back().unwrap().1.to_owned()
+        };
+        let first = started(&worker, 1);
+        worker.cluster.restart_resource_manager();
+        worker.await_removal(&first);
+
+        let second = started(&worker, 2);
+        worker.crash();
+        worker.cluster.restart_resource_manager();
+        worker.start_again();
+        worker.await_removal(&second);
+    }
+
+    #[test]
+    fn a_stopped_worker_is_replaced() {
+        let Some((worker, mut master)) = Worker::with_application(&[]) else {
+            return;
+        };
+        let id = worker.launch_waiting(&mut master, "a");
+        let processes = worker
+            .host
+            .processes()
+            .into_iter()
+            .filter_map(Process::find);
+        let is_worker = |it: &Process| {
+            it.details()
+                .stat()
+                .is_ok_and(|it| it.comm == "nodeward-work")
+        };
+        let stopped = Vec::from_iter(processes.filter(is_worker));
+        assert_eq!(stopped.len(), 1);
+        stopped[0].signal(Signal::STOP);
+        worker.release("a", 0);
+        worker.await_removal(&id);
+        stopped[0].signal(Signal::CONT);
+        assert!(stopped[0].ends());
+    }
 
     #[test]
     fn a_graceful_decommission_waits_for_the_containers_even_over_a_restart() {

@@ -7,8 +7,9 @@
 //! ```
 //!
 //! An entry is changed only under a lock on its directory, so each resource is fetched once.
+//! Whoever fetches keeps touching that directory, which shows those who wait that it is getting on.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
@@ -18,9 +19,12 @@ use anyhow::{Context, Result};
 use prost::Message;
 use sha1::{Digest, Sha1};
 
-use super::files;
+use super::{files, progress};
 use crate::yarn::BOOT;
 use crate::yarn::proto::LocalResource;
+
+/// Goes up when archives begin to unpack differently, so that an upgrade does not reuse the old results.
+const UNPACKING_VERSION: u8 = 2;
 
 /// Puts a resource at a path, and gives its size.
 pub type Fetch<'a> = &'a dyn Fn(&Path) -> Result<u64>;
@@ -42,6 +46,7 @@ pub fn obtain(
     // Resources are not synced to disk, so one from before a power cut may be short. Keying on the
     // boot leaves those unused until they are evicted. A submitter's account changes with Kerberos.
     let key = Sha1::new_with_prefix(&*BOOT)
+        .chain_update([UNPACKING_VERSION])
         .chain_update(nix::unistd::geteuid().as_raw().to_be_bytes())
         .chain_update(resource.encode_to_vec())
         .finalize();
@@ -55,13 +60,15 @@ pub fn obtain(
     if fetch.is_none() && size(&entry).is_none() {
         return Ok(None);
     }
-    let _lock = lock(&entry).with_context(|| format!("cannot make {}", entry.display()))?;
+    let locked = lock(&entry).with_context(|| format!("cannot make {}", entry.display()))?;
     let cached = size(&entry);
     let bytes = match (cached, fetch) {
         (Some(bytes), _) => bytes,
-        (None, Some(fetch)) => {
-            fill(&entry, fetch, &path).inspect_err(|_| drop(files::remove(&entry)))?
-        }
+        (None, Some(fetch)) => progress::watch(
+            || progress::OWN.count(),
+            || drop(locked.set_modified(SystemTime::now())),
+            || fill(&entry, fetch, &path).inspect_err(|_| drop(files::remove(&entry))),
+        )?,
         (None, None) => return Ok(None),
     };
     let claim = entry
@@ -84,7 +91,14 @@ fn lock(entry: &Path) -> std::io::Result<File> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             opened => opened?,
         };
-        directory.lock()?;
+        match directory.try_lock() {
+            Err(TryLockError::WouldBlock) => progress::watch(
+                || directory.metadata().and_then(|it| it.modified()).ok(),
+                || progress::AWAITED.add(),
+                || directory.lock(),
+            )?,
+            tried => tried?,
+        }
         // Whoever held the lock may have removed the entry.
         let held = directory.metadata()?.ino();
         if entry.metadata().is_ok_and(|named| named.ino() == held) {
@@ -189,6 +203,28 @@ mod tests {
         });
         assert_eq!(fetched.iter().filter(|it| !it.was_cached).count(), 1);
         assert_eq!(fs::read(&fetched[7].path).unwrap().len(), 1 << 20);
+    }
+
+    #[test]
+    fn waiting_for_a_download_that_gets_on_is_progress() {
+        let dir = tempfile::tempdir().unwrap();
+        let (caches, resource) = ([dir.path().join("cache")], resource(dir.path().join("a")));
+        // More than the first writes to the entry would account for.
+        let enough = progress::AWAITED.count() + 3;
+        std::thread::scope(|scope| {
+            let slow = |_: &Path| {
+                scope.spawn(|| assert!(obtain(&caches, &resource, dir.path()).unwrap().was_cached));
+                for _ in 0..600 {
+                    if progress::AWAITED.count() >= enough {
+                        return Ok(1);
+                    }
+                    progress::OWN.add();
+                    std::thread::sleep(std::time::Duration::from_millis(50));
+                }
+                anyhow::bail!("the other worker saw no progress")
+            };
+            super::obtain(&caches, &resource, dir.path(), Some(&slow)).unwrap();
+        });
     }
 
     #[test]

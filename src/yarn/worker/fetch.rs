@@ -1,19 +1,18 @@
 //! Copies or unpacks one resource, as Hadoop's `FSDownload` does.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use flate2::bufread::MultiGzDecoder;
-use regex_lite::Regex;
 
 use super::files::{self, MAX_DEPTH};
+use super::progress::{self, Counted};
 use super::remote::{Remote, Status};
+use super::untar::{untar, untar_gzipped};
+use super::unzip::{begins_with_entry, unjar, unzip};
 use crate::yarn::proto::{LocalResource, ResourceType, Visibility};
-
-const BUFFER_BYTES: usize = 256 << 10;
 
 /// Puts the resource at `target`, which has the source's name, and gives its size on disk.
 pub fn fetch(remote: &Remote, resource: &LocalResource, target: &Path) -> Result<u64> {
@@ -41,31 +40,38 @@ pub fn fetch(remote: &Remote, resource: &LocalResource, target: &Path) -> Result
     if packed(".jar") || packed(".zip") {
         // A zip file's table of contents is at its end.
         let whole = target.with_added_extension("whole");
-        remote.download(source, &mut files::create(&whole, 0o600)?)?;
-        if packed(".jar") && resource.kind() == ResourceType::Pattern {
-            let pattern = resource.pattern.as_deref().map(whole_match).transpose()?;
-            unzip(File::open(&whole)?, target, pattern)?;
-            files::remove(&target.join(name))?;
-            fs::rename(whole, target.join(name))?;
+        download(remote, source, &whole)?;
+        if packed(".zip") {
+            unzip(File::open(&whole)?, target)?;
+        } else if resource.kind() == ResourceType::Archive {
+            unjar(File::open(&whole)?, target, None)?;
         } else {
-            unzip(File::open(&whole)?, target, None)?;
-            fs::remove_file(whole)?;
+            match begins_with_entry(&whole)? {
+                true => unjar(File::open(&whole)?, target, resource.pattern.as_deref())?,
+                false => fs::create_dir(target)?,
+            }
+            files::remove(&target.join(name))?;
+            fs::rename(&whole, target.join(name))?;
         }
+        files::remove(&whole)?;
     } else if packed(".tar.gz") || packed(".tgz") {
-        let compressed = BufReader::with_capacity(BUFFER_BYTES, remote.read(source)?);
-        untar_beside(MultiGzDecoder::new(compressed), target)?;
+        untar_gzipped(Counted(remote.read(source)?), target)?;
     } else if packed(".tar") {
-        untar(remote.read(source)?, target)?;
+        untar(Counted(remote.read(source)?), target)?;
     } else {
         copy(remote, source, &status, target, public, 0)?;
     }
     Ok(seal(target, public)?)
 }
 
-/// Java's `matches` takes the whole text or nothing.
-pub fn whole_match(pattern: &str) -> Result<Regex> {
-    Regex::new(&format!("^(?:{pattern})$"))
-        .with_context(|| format!("cannot use the pattern {pattern:?}"))
+/// The kernel may do the whole copy in one call, so progress is told by the copy's length.
+fn download(remote: &Remote, source: &Path, target: &Path) -> Result<()> {
+    let mut file = files::create(target, 0o600)?;
+    progress::watch(
+        || target.metadata().map(|it| it.len()).ok(),
+        || progress::OWN.add(),
+        || remote.download(source, &mut file),
+    )
 }
 
 fn require_mode(path: &Path, status: &Status, bits: u32) -> Result<()> {
@@ -94,14 +100,14 @@ fn copy(
         require_readable(source, status)?;
     }
     if !status.is_dir {
-        let mut file = files::create(target, 0o600)?;
-        return remote.download(source, &mut file).with_context(unreadable);
+        return download(remote, source, target).with_context(unreadable);
     }
     ensure!(
         depth < MAX_DEPTH,
         "it is more than {MAX_DEPTH} directories deep"
     );
     fs::create_dir(target)?;
+    progress::OWN.add();
     for child in remote.children(source).with_context(unreadable)? {
         let name = child.file_name().context("a file in it has no name")?;
         copy(
@@ -112,69 +118,6 @@ fn copy(
             public,
             depth + 1,
         )?;
-    }
-    Ok(())
-}
-
-/// As in Java, an entry that is marked as a link becomes a file that holds the link's text.
-fn unzip(file: File, target: &Path, only: Option<Regex>) -> Result<()> {
-    let mut archive = zip::ZipArchive::new(BufReader::new(file))?;
-    fs::create_dir(target)?;
-    for index in 0..archive.len() {
-        let mut entry = archive.by_index(index)?;
-        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
-        if only
-            .as_ref()
-            .is_some_and(|pattern| !pattern.is_match(&name))
-        {
-            continue;
-        }
-        let inner = files::inner_path(Path::new(name.trim_start_matches('/')))?;
-        if entry.is_dir() {
-            files::make_below(target, &inner)?;
-        } else if let Some(parent) = inner.parent() {
-            files::make_below(target, parent)?;
-            let mut file =
-                io::BufWriter::with_capacity(BUFFER_BYTES, File::create(target.join(&inner))?);
-            io::copy(&mut entry, &mut file)?;
-            file.into_inner()?;
-        }
-    }
-    Ok(())
-}
-
-/// Inflates on one thread while another writes the files.
-fn untar_beside(inflated: impl Read + Send, target: &Path) -> Result<()> {
-    let (mut reader, mut writer) = io::pipe()?;
-    let _ = rustix::pipe::fcntl_setpipe_size(&writer, 1 << 20);
-    std::thread::scope(|scope| {
-        let mut inflated = BufReader::with_capacity(BUFFER_BYTES, inflated);
-        let inflating = scope.spawn(move || io::copy(&mut inflated, &mut writer));
-        // The checksum comes after the last entry.
-        let unpacked =
-            untar(&mut reader, target).and_then(|()| Ok(io::copy(&mut reader, &mut io::sink())?));
-        drop(reader);
-        match inflating.join() {
-            Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => unpacked.map(drop),
-        }
-    })
-}
-
-/// A link may point anywhere, as a packed virtualenv's `bin/python` does. Nothing is written
-/// through one that leaves `target`: `unpack_in` sees to that, for hard links too.
-fn untar(stream: impl Read, target: &Path) -> Result<()> {
-    fs::create_dir(target)?;
-    for entry in tar::Archive::new(BufReader::with_capacity(BUFFER_BYTES, stream)).entries()? {
-        let mut entry = entry?;
-        let name = entry.path()?;
-        let inner = files::inner_path(name.strip_prefix("/").unwrap_or(&name))?;
-        if entry.header().entry_type().is_dir() {
-            // Not with its own mode, which may forbid the entries that follow.
-            files::make_below(target, &inner)?;
-        } else {
-            entry.unpack_in(target)?;
-        }
     }
     Ok(())
 }
@@ -316,6 +259,8 @@ pub(super) mod tests {
         let up = ("up", EntryType::Symlink, "..");
         let archives = [
             ("a.zip", zip(&["../escaped"])),
+            ("a.zip", zip(&["..\\escaped"])),
+            ("a.jar", zip(&["x/../../escaped"])),
             ("a.tar", tar(&[("x/../../escaped", EntryType::Regular, "")])),
             ("a.tar", tar(&[up, ("up/escaped", EntryType::Regular, "")])),
             (

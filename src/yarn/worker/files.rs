@@ -8,6 +8,9 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{PROC_SUPER_MAGIC, fstatfs};
 
+use super::progress;
+
+pub const BUFFER_BYTES: usize = 256 << 10;
 /// Also the most links that a copy follows, so it ends a loop.
 pub const MAX_DEPTH: usize = 128;
 
@@ -43,6 +46,7 @@ pub fn make_below(root: &Path, inner: &Path) -> Result<()> {
 
 /// Creates a file where nothing is, not even a link.
 pub fn create(path: &Path, mode: u32) -> Result<File> {
+    progress::OWN.add();
     let file = OpenOptions::new()
         .write(true)
         .create_new(true)
@@ -53,6 +57,7 @@ pub fn create(path: &Path, mode: u32) -> Result<File> {
 
 /// Opens a regular file. A FIFO in its place would block an ordinary open for ever.
 pub fn open(path: &Path) -> io::Result<File> {
+    progress::OWN.add();
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
@@ -73,6 +78,7 @@ pub fn walk(
 ) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {
+        progress::OWN.add();
         let metadata = path.symlink_metadata()?;
         visit(&path, &metadata)?;
         if metadata.is_dir() {
@@ -84,20 +90,22 @@ pub fn walk(
 
 pub fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
     fs::read_dir(directory)?
+        .inspect(|_| progress::OWN.add())
         .map(|entry| Ok(entry?.path()))
         .collect()
 }
 
 /// Removes whatever is at `path`, even directories that their owner made read-only.
 pub fn remove(path: &Path) -> Result<()> {
-    let open_up = |path: &Path, metadata: &Metadata| match metadata.is_dir() {
+    // File by file, so that a large tree shows progress. `remove_dir_all` takes what is left.
+    let emptied = walk(path, |path, metadata| match metadata.is_dir() {
+        true if metadata.mode() & 0o700 == 0o700 => Ok(()),
         true => fs::set_permissions(path, Permissions::from_mode(0o700)),
-        false => Ok(()),
-    };
+        false => fs::remove_file(path),
+    });
     let removed = fs::remove_dir_all(path).or_else(|error| match error.kind() {
         ErrorKind::NotFound => Ok(()),
-        ErrorKind::NotADirectory => fs::remove_file(path),
-        _ => walk(path, open_up).and_then(|()| fs::remove_dir_all(path)),
+        _ => emptied.and(Err(error)),
     });
     removed.with_context(|| format!("cannot remove {}", path.display()))
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use krabka_java_regex::JavaPattern;
 use serde::{Deserialize, Serialize};
 
+use super::progress::Counted;
 use super::remote::{LOG_ROOT_MODE, Remote};
 use super::{Place, below, files};
 use crate::hadoop::tfile;
@@ -222,18 +223,23 @@ impl Place {
 /// An empty pattern is no pattern. Each is searched for in the file's name.
 fn chooser(choice: &LogContext) -> Result<impl Fn(&str) -> bool> {
     let compile = |pattern: &str| {
-        let anywhere = || JavaPattern::compile(&format!("(?s:.*)(?:{pattern})(?s:.*)"));
-        let compiled = (!pattern.is_empty()).then(anywhere).transpose();
+        let compiled = (!pattern.is_empty())
+            .then(|| JavaPattern::compile(pattern))
+            .transpose();
         compiled.map_err(|error| anyhow!("cannot use the log pattern {pattern:?}: {error}"))
     };
     let (include, exclude) = (compile(&choice.include)?, compile(&choice.exclude)?);
+    // The engine has no `find`. A file's name has no slash, so one shows that something was replaced.
+    let finds = |pattern: &JavaPattern, name: &str| {
+        pattern.replace(name, "/", false).map(|it| it.contains('/'))
+    };
     Ok(move |name: &str| {
         include
             .as_ref()
-            .is_none_or(|it| it.matches(name).unwrap_or(true))
+            .is_none_or(|it| finds(it, name).unwrap_or(true))
             && !exclude
                 .as_ref()
-                .is_some_and(|it| it.matches(name).unwrap_or(false))
+                .is_some_and(|it| finds(it, name).unwrap_or(false))
     })
 }
 
@@ -244,7 +250,8 @@ fn put_log(out: &mut dyn Write, log: &LogFile) -> io::Result<()> {
     };
     out.write_all(&[utf(&log.name), utf(&log.bytes.to_string())].concat())?;
     // Exactly the length that was announced, or all that follows would be misread.
-    io::copy(&mut file.chain(io::repeat(b'\n')).take(log.bytes), out).map(drop)
+    let text = file.chain(io::repeat(b'\n')).take(log.bytes);
+    io::copy(&mut Counted(text), out).map(drop)
 }
 
 /// Java's `writeUTF`: a length, then UTF-16 units that are each encoded as UTF-8 encodes a character.
@@ -277,7 +284,7 @@ mod tests {
     fn patterns_are_javas_and_match_anywhere() {
         let choice = LogContext {
             include: "^(?!gc).*".into(),
-            exclude: "err".into(),
+            exclude: r"\Qerr.".into(),
         };
         let chosen = ["stdout", "gc.log", "stderr.1"].map(chooser(&choice).unwrap());
         assert_eq!(chosen, [true, false, false]);

@@ -1,28 +1,32 @@
 //! The worker: a process that runs as one application's user, and does all its file work.
 //!
 //! The executor forks it. The agent sends it a [`Brief`], then one [`Task`] at a time with the
-//! disks to keep off, and hangs up to end it.
+//! disks to keep off, and hangs up to end it. The worker sends `None` while a task makes progress,
+//! and then its [`Answer`].
 
 mod cache;
 mod fetch;
 mod files;
 mod logs;
 mod prepare;
+pub(super) mod progress;
 mod remote;
 mod script;
+mod untar;
+mod unzip;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags};
+use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use fetch::whole_match;
 pub use logs::{Aggregation, LogFile, Upload};
 pub use prepare::SCRIPT;
 pub use remote::{SCHEMES, make_log_root, read_url};
@@ -89,7 +93,9 @@ pub fn work(mut channel: Channel, dirs: Dirs) {
     if remotes.rely_on_tokens().is_err() {
         return;
     }
-    end_on_hangup(&channel);
+    let Ok(sender) = report_progress(&channel) else {
+        return;
+    };
     let mut place = Place {
         dirs,
         brief,
@@ -102,22 +108,32 @@ pub fn work(mut channel: Channel, dirs: Dirs) {
         let answer = place.perform(task, &mut passed);
         let answer: Answer<Value> = answer.map_err(remote::explain);
         let passed: Vec<_> = passed.iter().map(AsFd::as_fd).collect();
-        if channel.send_with(&answer, &passed).is_err() {
+        let mut sender = sender.lock().unwrap_or_else(PoisonError::into_inner);
+        if sender.send_with(&Some(answer), &passed).is_err() {
             return;
         }
     }
 }
 
-/// A task may wait for ever on a server that has gone silent. The agent gives it up by hanging up.
-fn end_on_hangup(channel: &Channel) {
-    let Ok(socket) = channel.stream().try_clone() else {
-        return;
-    };
-    let _ = std::thread::Builder::new().spawn(move || {
-        let mut hangup = [PollFd::new(&socket, PollFlags::RDHUP)];
-        while rustix::event::poll(&mut hangup, None).is_err() {}
+/// Starts the thread that reports progress, and gives the channel that it shares with the answers.
+/// That thread also ends the process when the agent hangs up, even in the middle of a stalled task.
+fn report_progress(channel: &Channel) -> std::io::Result<Arc<Mutex<Channel>>> {
+    let socket = channel.stream().try_clone()?;
+    let sender = Arc::new(Mutex::new(Channel::new(socket.try_clone()?)));
+    let shared = sender.clone();
+    std::thread::Builder::new().spawn(move || {
+        progress::report(&socket, || {
+            let _ = shared.lock().map(|mut it| it.send(&None::<()>));
+        });
         std::process::exit(0)
-    });
+    })?;
+    Ok(sender)
+}
+
+/// A pattern that takes the whole text or nothing.
+pub fn whole_match(pattern: &str) -> Result<Regex> {
+    Regex::new(&format!("^(?:{pattern})$"))
+        .with_context(|| format!("cannot use the pattern {pattern:?}"))
 }
 
 /// Where a worker works. Each list in `dirs` has one path for every disk.
