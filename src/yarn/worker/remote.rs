@@ -27,7 +27,6 @@ use crate::yarn::{kerberos, settings};
 pub const SCHEMES: [&str; 5] = ["file", "hdfs", "viewfs", "http", "https"];
 pub const LOG_ROOT_MODE: u32 = 0o1777;
 const HTTP_WAIT: Option<Duration> = Some(Duration::from_secs(60));
-const HTTP_BODY_WAIT: Option<Duration> = Some(Duration::from_secs(3600));
 
 /// Its threads receive and checksum while the caller's unpacks.
 static HDFS_IO: LazyLock<Runtime> = LazyLock::new(|| {
@@ -346,8 +345,7 @@ fn http_get(origin: &str, path: &str) -> Result<impl Read + Send + use<>> {
         .config()
         .tls_config(tls.build())
         .timeout_connect(HTTP_WAIT)
-        .timeout_recv_response(HTTP_WAIT)
-        .timeout_recv_body(HTTP_BODY_WAIT);
+        .timeout_recv_response(HTTP_WAIT);
     Ok(request.build().call()?.into_body().into_reader())
 }
 
