@@ -56,14 +56,23 @@ enum Drain {
     },
 }
 
+/// The containers that a ResourceManager without work-preserving recovery no longer knows. It has
+/// their work done again, once a registration tells it that their ApplicationMaster has ended.
+#[derive(Clone, Copy)]
+enum Forgotten {
+    All,
+    /// Those that were not granted by this run of it.
+    OlderThan(i64),
+}
+
 pub struct Tracker {
     yarn: Arc<Yarn>,
     link: Link,
     session: Option<Session>,
     refusal: Option<Refusal>,
     drain: Drain,
-    /// A resync has ordered the containers stopped, and registering waits for their end.
-    clearing: bool,
+    /// Registering waits until these have been stopped.
+    forgotten: Option<Forgotten>,
     ill_from: Option<Instant>,
     announcer: Announcer,
     minimum: (i64, i32),
@@ -125,7 +134,7 @@ impl Tracker {
             session: None,
             refusal: None,
             drain: Drain::Staying,
-            clearing: false,
+            forgotten: None,
             ill_from: None,
             announcer: Announcer::default(),
             minimum: yarn.settings.minimum,
@@ -207,15 +216,9 @@ impl Tracker {
             _ => {}
         }
 
-        if self.clearing {
-            self.stop_unrecovered(|_| true);
-            if self
-                .yarn
-                .with(|ledger| ledger.unfinished().next().is_some())
-            {
-                return Ok(INTERVAL);
-            }
-            self.clearing = false;
+        self.forgotten = self.forgotten.filter(|&which| self.stop_forgotten(which));
+        if self.forgotten.is_some() {
+            return Ok(INTERVAL);
         }
 
         let capacity = self.offer(report);
@@ -368,15 +371,17 @@ impl Tracker {
             self.note_refusal(capacity, reply.diagnostics);
             return Ok(());
         }
+        // If it restarted while the agent was away, no heartbeat was answered with a resync.
+        let older = Forgotten::OlderThan(reply.rm_identifier);
+        if !self.yarn.settings.preserves_work && self.stop_forgotten(older) {
+            self.forgotten = Some(older);
+            return Ok(());
+        }
         self.yarn
             .with(|ledger| ledger.roll_keys(reply.container_key, reply.caller_key));
         self.yarn
             .rm_identifier
             .send_replace(Some(reply.rm_identifier));
-        if !self.yarn.settings.preserves_work {
-            // It restarted while the agent was away, so no heartbeat was answered with a resync.
-            self.stop_unrecovered(|grant| grant.rm_identifier != reply.rm_identifier);
-        }
         self.yarn.node.set_problem("yarn capacity", None);
         self.refusal = None;
         // Each run of the ResourceManager counts from 1.
@@ -436,7 +441,7 @@ impl Tracker {
                     reply.diagnostics
                 );
                 self.session = None;
-                self.clearing = !self.yarn.settings.preserves_work;
+                self.forgotten = (!self.yarn.settings.preserves_work).then_some(Forgotten::All);
                 self.yarn.rm_identifier.send_replace(None);
                 self.yarn.with(|ledger| {
                     ledger
@@ -472,24 +477,24 @@ impl Tracker {
         Ok((!was_repeat).then(|| interval.map_or(INTERVAL, Duration::from_millis)))
     }
 
-    /// Without work-preserving recovery the ResourceManager forgets running containers, and has
-    /// their work done again in the room that they still hold.
-    fn stop_unrecovered(&self, is_forgotten: impl Fn(&Grant) -> bool) {
-        let ids = self.yarn.with(|ledger| {
-            let running = ledger.unfinished().filter(|it| it.stop.is_none());
-            Vec::from_iter(
-                running
-                    .filter(|it| is_forgotten(&it.grant))
-                    .map(|it| it.grant.id),
-            )
+    /// Tells whether any of them has yet to end.
+    fn stop_forgotten(&self, which: Forgotten) -> bool {
+        let is_forgotten = |grant: &Grant| match which {
+            Forgotten::All => true,
+            Forgotten::OlderThan(run) => grant.rm_identifier != run,
+        };
+        let left = self.yarn.with(|ledger| {
+            let left = ledger.unfinished().filter(|it| is_forgotten(&it.grant));
+            Vec::from_iter(left.map(|it| (it.grant.id, it.stop.is_some())))
         });
         let why = "Container killed on a resync, as the ResourceManager does not preserve work.";
-        for id in ids {
+        for &(id, _) in left.iter().filter(|(_, is_stopping)| !is_stopping) {
             self.yarn.stop(
                 id,
                 Outcome::new(exit_status::KILLED_BY_RESOURCE_MANAGER, why),
             );
         }
+        !left.is_empty()
     }
 
     /// The node is excluded or decommissioned, and its containers have been given up for lost.

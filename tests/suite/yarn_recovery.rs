@@ -193,7 +193,7 @@ mod slow {
         let Some(mut worker) = Worker::start(&site, "") else {
             return;
         };
-        // The application lives on in a second attempt, so nothing else would end the first one's.
+        // The next attempt begins only once a registration reports the end of the last one's master.
         let script = worker.waiting_command("$CONTAINER_ID", "all");
         let _shell = worker.cluster.distributed_shell(&script, &[]);
         let started = |worker: &Worker, count| {
@@ -216,6 +216,7 @@ mod slow {
         worker.cluster.restart_resource_manager();
         worker.start_again();
         worker.await_removal(&second);
+        started(&worker, 3);
     }
 
     #[test]
