@@ -9,7 +9,7 @@ Version: %{crate_version}
 Release: %{revision}
 Summary: %{crate_summary}
 License: Apache-2.0
-Requires: systemd, dbus, tzdata
+Requires: systemd, dbus, tar, tzdata
 Requires(post): systemd
 Requires(preun): systemd
 Requires(postun): systemd
