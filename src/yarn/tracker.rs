@@ -11,9 +11,9 @@ use super::link::Link;
 use super::meter::{self, Meter, Sample};
 use super::outcome::Outcome;
 use super::proto::{
-    Action, Amount, AppId, AttemptId, ContainerId, ContainerStatus, GPU, Health, HeartbeatReply,
-    HeartbeatRequest, NodeStatus, RegisterReply, RegisterRequest, Resource, UnregisterRequest,
-    exit_status, state, sub_state,
+    Action, Amount, AppId, AttemptId, ContainerId, ContainerStatus, GPU, Grant, Health,
+    HeartbeatReply, HeartbeatRequest, NodeStatus, RegisterReply, RegisterRequest, Resource,
+    UnregisterRequest, exit_status, state, sub_state,
 };
 use super::{HADOOP_VERSION, Yarn, capacity, draining, now_ms, room};
 use crate::container::Service;
@@ -56,12 +56,23 @@ enum Drain {
     },
 }
 
+/// The containers that a ResourceManager without work-preserving recovery no longer knows. It has
+/// their work done again, once a registration tells it that their ApplicationMaster has ended.
+#[derive(Clone, Copy)]
+enum Forgotten {
+    All,
+    /// Those that were not granted by this run of it.
+    OlderThan(i64),
+}
+
 pub struct Tracker {
     yarn: Arc<Yarn>,
     link: Link,
     session: Option<Session>,
     refusal: Option<Refusal>,
     drain: Drain,
+    /// Registering waits until these have been stopped.
+    forgotten: Option<Forgotten>,
     ill_from: Option<Instant>,
     announcer: Announcer,
     minimum: (i64, i32),
@@ -123,6 +134,7 @@ impl Tracker {
             session: None,
             refusal: None,
             drain: Drain::Staying,
+            forgotten: None,
             ill_from: None,
             announcer: Announcer::default(),
             minimum: yarn.settings.minimum,
@@ -150,6 +162,13 @@ impl Tracker {
         }
         if self.yarn.settings.offers_gpus {
             self.yarn.node.settled_report().await;
+        }
+        // Caches that the ledger does not count are a NodeManager's, and would never be trimmed.
+        if self
+            .yarn
+            .with(|ledger| ledger.apps.is_empty() && ledger.caches.is_empty())
+        {
+            self.yarn.vacate().await;
         }
         let mut reports = self.yarn.node.reports();
         let mut retry = Duration::ZERO;
@@ -195,6 +214,11 @@ impl Tracker {
                 return Ok(INTERVAL);
             }
             _ => {}
+        }
+
+        self.forgotten = self.forgotten.filter(|&which| self.stop_forgotten(which));
+        if self.forgotten.is_some() {
+            return Ok(INTERVAL);
         }
 
         let capacity = self.offer(report);
@@ -347,6 +371,12 @@ impl Tracker {
             self.note_refusal(capacity, reply.diagnostics);
             return Ok(());
         }
+        // If it restarted while the agent was away, no heartbeat was answered with a resync.
+        let older = Forgotten::OlderThan(reply.rm_identifier);
+        if !self.yarn.settings.preserves_work && self.stop_forgotten(older) {
+            self.forgotten = Some(older);
+            return Ok(());
+        }
         self.yarn
             .with(|ledger| ledger.roll_keys(reply.container_key, reply.caller_key));
         self.yarn
@@ -411,6 +441,7 @@ impl Tracker {
                     reply.diagnostics
                 );
                 self.session = None;
+                self.forgotten = (!self.yarn.settings.preserves_work).then_some(Forgotten::All);
                 self.yarn.rm_identifier.send_replace(None);
                 self.yarn.with(|ledger| {
                     ledger
@@ -444,6 +475,26 @@ impl Tracker {
         self.token_sequence = reply.token_sequence;
         self.yarn.obey(reply);
         Ok((!was_repeat).then(|| interval.map_or(INTERVAL, Duration::from_millis)))
+    }
+
+    /// Tells whether any of them has yet to end.
+    fn stop_forgotten(&self, which: Forgotten) -> bool {
+        let is_forgotten = |grant: &Grant| match which {
+            Forgotten::All => true,
+            Forgotten::OlderThan(run) => grant.rm_identifier != run,
+        };
+        let left = self.yarn.with(|ledger| {
+            let left = ledger.unfinished().filter(|it| is_forgotten(&it.grant));
+            Vec::from_iter(left.map(|it| (it.grant.id, it.stop.is_some())))
+        });
+        let why = "Container killed on a resync, as the ResourceManager does not preserve work.";
+        for &(id, _) in left.iter().filter(|(_, is_stopping)| !is_stopping) {
+            self.yarn.stop(
+                id,
+                Outcome::new(exit_status::KILLED_BY_RESOURCE_MANAGER, why),
+            );
+        }
+        !left.is_empty()
     }
 
     /// The node is excluded or decommissioned, and its containers have been given up for lost.

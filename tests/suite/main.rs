@@ -37,6 +37,7 @@ mod rootless;
 mod service;
 mod terminal;
 mod yarn;
+mod yarn_archives;
 mod yarn_data_transfer;
 mod yarn_files;
 mod yarn_gpus;
