@@ -243,7 +243,8 @@ impl Login {
 
     /// The last login, unless the keytab has changed since.
     pub async fn credential(&self) -> Result<Arc<Credential>> {
-        let keytab = self.node.executor().keytab(Keytab::Node).await;
+        let keytab = self.node.executor().keytab(Keytab::Node);
+        let keytab = super::executor_within(super::EXECUTOR_TIME, keytab).await;
         self.reuse_or_log_in(keytab)
             .await
             .context("cannot log in to Kerberos")

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::hadoop::{QUICK_JVM, java_home};
+use crate::support::hadoop::{QUICK_JVM, install};
 use crate::support::yarn::{QUICK, SMALL, Worker};
 use crate::support::{ALICE, Need, entries, needs, read};
 
@@ -91,7 +91,7 @@ fn archives_unpack_as_on_the_nodemanager() {
     let mut hadoop = Command::new("setpriv");
     hadoop
         .args(["--reuid", ALICE, "--clear-groups", "--regid=65534"])
-        .arg(java_home().join("bin/java"))
+        .arg(install("jdk", &["3.5.0"]).join("bin/java"))
         .args(QUICK_JVM.split(' '))
         .args(["-cp", &format!("{0}:{0}/*", cluster.jars.display())])
         .args(["Unpack", "resources"])

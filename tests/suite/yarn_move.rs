@@ -238,7 +238,7 @@ mod slow {
         for (pattern, name) in [
             ("(application|container)_[0-9_]+", "$1"),
             (
-                "(JVM_PID|NM_PORT|OMP_NUM_THREADS|LOCALIZATION_COUNTERS)=[0-9,]+",
+                "(JVM_PID|NM_PORT|LOCALIZATION_COUNTERS)=[0-9,]+",
                 "$1",
             ),
             ("filecache/[0-9]{2}/", "filecache/NUMBER/"),

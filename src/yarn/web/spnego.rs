@@ -17,6 +17,7 @@ use crate::hadoop::cookie::Signer;
 use crate::hadoop::keytab::Keytab;
 use crate::sys::gss::{self, Credential};
 use crate::yarn::kerberos::with_host;
+use crate::yarn::{EXECUTOR_TIME, executor_within};
 use crate::yarn::{Yarn, now_ms};
 
 const SCHEME: &str = "Negotiate";
@@ -59,7 +60,7 @@ impl Spnego {
 impl Guard {
     pub async fn new(yarn: Arc<Yarn>, settings: Arc<Spnego>) -> Result<Guard> {
         let shared: Result<Option<Vec<u8>>> =
-            yarn.node.executor().ask(&Request::CookieSecret).await;
+            executor_within(EXECUTOR_TIME, yarn.node.executor().ask(&Request::CookieSecret)).await;
         let problem = (shared.as_ref().err())
             .map(|error| format!("the web port's cookies are good on this node alone: {error:#}"));
         yarn.node.set_problem("yarn cookie", problem);
@@ -155,7 +156,8 @@ impl Guard {
     async fn keys(&self) -> Option<Arc<Credential>> {
         let mut kept = self.keys.lock().await;
         if kept.read_at.is_none_or(|it| it.elapsed() > KEEP_KEYS) {
-            let keytab = self.yarn.node.executor().keytab(Keytab::Web).await;
+            let keytab = self.yarn.node.executor().keytab(Keytab::Web);
+            let keytab = executor_within(EXECUTOR_TIME, keytab).await;
             let (settings, host) = (self.settings.clone(), self.yarn.id.host.clone());
             let read = spawn_blocking(move || settings.keys(keytab, &host))
                 .await
