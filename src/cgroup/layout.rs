@@ -33,7 +33,7 @@ impl Layout {
         let read = |path: &str| {
             let bytes =
                 fs::read(path).with_context(|| format!("cannot read {path}; is /proc mounted?"))?;
-            anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+            anyhow::Ok(String::from_utf8_lossy_owned(bytes))
         };
         Self::parse(
             &read("/proc/self/mountinfo")?,

@@ -196,7 +196,7 @@ pub(super) fn drop_root() -> Result<()> {
 }
 
 fn text_of(location: &str, conf_dir: Option<&Path>) -> Result<String> {
-    let path = location.strip_prefix("file:").unwrap_or(location);
+    let path = location.trim_prefix("file:");
     let read = || {
         if path.starts_with('/') || !path.contains(":/") {
             return anyhow::Ok(input::read_text(path.as_ref(), LARGEST_FILE)?);

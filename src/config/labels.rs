@@ -57,7 +57,7 @@ pub(super) fn from_site(config: &mut Config, site: &SiteConfig) -> Result<()> {
     let node = &mut config.settings.node;
     if let Some(file) = unset_here("node.labels-file", "node.labels.file") {
         let default = site.get_or("fs.defaultFS", "file:///").value;
-        let origin = default.strip_suffix('/').unwrap_or(&default);
+        let origin = default.trim_suffix('/');
         node.labels_file = Some(if file.starts_with('/') {
             format!("{origin}{file}")
         } else {

@@ -352,7 +352,7 @@ impl Config {
             (&mut node.state_dir, scope.state_dir()),
             (&mut node.socket, scope.socket()),
         ] {
-            *path = match path.as_os_str().is_empty() {
+            *path = match path.is_empty() {
                 true => default,
                 false => base.join(&*path),
             };

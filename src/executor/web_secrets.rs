@@ -54,5 +54,5 @@ pub fn cookie_secret(config: &Config, agent: Option<&Identity>) -> Result<Option
         "{file} is empty; put a random secret in it"
     );
     // Hadoop reads it as UTF-8, though it is often random bytes.
-    Ok(Some(String::from_utf8_lossy(&secret).into_owned().into()))
+    Ok(Some(String::from_utf8_lossy_owned(secret).into()))
 }

@@ -302,7 +302,7 @@ impl Loader {
                 let href = node
                     .attribute("href")
                     .with_context(|| format!("{}: this include needs an href", at()))?;
-                let local = href.strip_prefix("file:").unwrap_or(href);
+                let local = href.trim_prefix("file:");
                 ensure!(
                     local.starts_with('/') || !local.contains("://"),
                     "{}: cannot include {href:?}; only local files can be included",

@@ -19,7 +19,7 @@ impl Roots {
         let list = |key: &str, default| -> Result<Vec<PathBuf>> {
             let source = site.get_or(key, default).source;
             let paths = site.list_or(key, default).into_iter().map(|text| {
-                let path = Path::new(text.strip_prefix("file:").unwrap_or(&text));
+                let path = Path::new(text.trim_prefix("file:"));
                 ensure!(
                     path.is_absolute() && !text.contains("${"),
                     "{source}: {key} holds {text:?}; write an absolute path, with every ${{variable}} set"

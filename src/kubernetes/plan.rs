@@ -202,7 +202,7 @@ mod tests {
         }))
         .unwrap();
         let (changes, conflicts) = changes(&object, &wanted());
-        assert!(matches!(&conflicts[..], [only] if only.contains("kubectl label node n taken-")));
+        std::assert_matches!(&conflicts[..], [only] if only.contains("kubectl label node n taken-"));
         let expected = json!({
             "metadata": {
                 "resourceVersion": "7",

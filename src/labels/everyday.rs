@@ -107,9 +107,8 @@ fn count(rest: &mut &str) -> Option<()> {
 /// Takes a class such as `[^a-f0-]`.
 fn class(rest: &mut &str) -> Option<()> {
     let (inside, after) = rest.strip_prefix('[')?.split_once(']')?;
-    let inside = inside.strip_prefix('^').unwrap_or(inside);
-    let mut items = Some(inside.strip_suffix('-').unwrap_or(inside).as_bytes())
-        .filter(|items| !items.is_empty())?;
+    let inside = inside.trim_prefix('^');
+    let mut items = Some(inside.trim_suffix('-').as_bytes()).filter(|items| !items.is_empty())?;
     while !items.is_empty() {
         items = match items {
             [low, b'-', high, more @ ..]

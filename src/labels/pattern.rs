@@ -39,7 +39,7 @@ impl Reading {
 }
 
 fn between_slashes(identifier: &str) -> Option<&str> {
-    identifier.strip_prefix('/')?.strip_suffix('/')
+    identifier.strip_circumfix('/', '/')
 }
 
 /// Matches a whole name, in either case, as DNS does.

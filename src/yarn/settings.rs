@@ -137,7 +137,7 @@ impl Settings {
         if let Some(pattern) = &self.user_pattern {
             return pattern.matches(name).unwrap_or(false);
         }
-        let stem = name.strip_suffix('$').unwrap_or(name);
+        let stem = name.trim_suffix('$');
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
         stem.starts_with(is_plain) && stem.chars().all(|c| is_plain(c) || "-@".contains(c))
     }

@@ -237,10 +237,7 @@ mod slow {
         facts = facts.replace(&format!("{}:", worker.host.path("bin").display()), "");
         for (pattern, name) in [
             ("(application|container)_[0-9_]+", "$1"),
-            (
-                "(JVM_PID|NM_PORT|LOCALIZATION_COUNTERS)=[0-9,]+",
-                "$1",
-            ),
+            ("(JVM_PID|NM_PORT|LOCALIZATION_COUNTERS)=[0-9,]+", "$1"),
             ("filecache/[0-9]{2}/", "filecache/NUMBER/"),
             ("[0-9a-f]{40}", "KEY"),
         ] {

@@ -238,9 +238,9 @@ mod tests {
         );
         let reason = "low disk space for the disks: /d0 needs 1 MiB free; free some space, or change the limit";
         assert_eq!(verdict("L"), (None, Some(reason.into())));
-        assert!(matches!(verdict("LFFF"), (None, Some(_))));
-        assert!(matches!(verdict("GLLLL"), (None, Some(_))));
-        assert!(matches!(verdict("GFFFF"), (Some(_), None)));
+        std::assert_matches!(verdict("LFFF"), (None, Some(_)));
+        std::assert_matches!(verdict("GLLLL"), (None, Some(_)));
+        std::assert_matches!(verdict("GFFFF"), (Some(_), None));
     }
 
     #[test]

@@ -59,8 +59,11 @@ impl Spnego {
 
 impl Guard {
     pub async fn new(yarn: Arc<Yarn>, settings: Arc<Spnego>) -> Result<Guard> {
-        let shared: Result<Option<Vec<u8>>> =
-            executor_within(EXECUTOR_TIME, yarn.node.executor().ask(&Request::CookieSecret)).await;
+        let shared: Result<Option<Vec<u8>>> = executor_within(
+            EXECUTOR_TIME,
+            yarn.node.executor().ask(&Request::CookieSecret),
+        )
+        .await;
         let problem = (shared.as_ref().err())
             .map(|error| format!("the web port's cookies are good on this node alone: {error:#}"));
         yarn.node.set_problem("yarn cookie", problem);

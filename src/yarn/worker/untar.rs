@@ -56,7 +56,7 @@ fn run_tar(stream: impl Read, options: &[&str], target: &Path) -> Result<()> {
             let mut bytes = Vec::new();
             let _ = (from_tar.by_ref().take(MAX_COMPLAINT_BYTES)).read_to_end(&mut bytes);
             let _ = io::copy(&mut from_tar, &mut io::sink());
-            String::from_utf8_lossy(&bytes).into_owned()
+            String::from_utf8_lossy_owned(bytes)
         });
         let copied = io::copy(&mut stream, &mut to_tar);
         drop(to_tar);

@@ -41,7 +41,7 @@ pub struct Java {
 
 impl Java {
     pub fn output(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
+        String::from_utf8_lossy_owned(fs::read(&self.log).unwrap())
     }
 
     pub fn pid(&self) -> i32 {

@@ -201,7 +201,7 @@ impl Turn {
 pub fn read(path: impl AsRef<Path>) -> String {
     let path = path.as_ref();
     match fs::read(path) {
-        Ok(bytes) => String::from_utf8_lossy(&bytes).into(),
+        Ok(bytes) => String::from_utf8_lossy_owned(bytes),
         Err(error) => panic!("cannot read {}: {error}", path.display()),
     }
 }

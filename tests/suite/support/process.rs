@@ -111,11 +111,11 @@ impl Running {
     }
 
     pub fn stdout(&self) -> String {
-        String::from_utf8_lossy(&self.printed(0)).into()
+        String::from_utf8_lossy_owned(self.printed(0))
     }
 
     pub fn stderr(&self) -> String {
-        String::from_utf8_lossy(&self.printed(1)).into()
+        String::from_utf8_lossy_owned(self.printed(1))
     }
 
     /// Waits until it has printed `text` on either stream.
