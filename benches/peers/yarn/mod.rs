@@ -13,9 +13,9 @@ use anyhow::{Result, ensure};
 
 use crate::goals::{Figure, Goals};
 use crate::measure::{median_of, milliseconds, print_head, print_row};
+use crate::support::Launch;
 use crate::support::hadoop::{Cluster, Master, until};
 use crate::support::yarn::{QUICK, SHUFFLE, Worker, get};
-use crate::support::{self, Launch};
 use contender::{Contender, Kind};
 
 const SITE: [(&str, &str); 6] = [

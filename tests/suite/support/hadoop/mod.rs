@@ -2,23 +2,24 @@
 //!
 //! The test's thread enters the namespace, so whatever it starts afterwards is inside too.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
+mod clients;
+mod java;
+mod master;
+
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
+
+use java::show_end;
+pub use java::{Java, until};
+pub use master::Master;
 
 use super::network::Network;
 use super::realm::{NODE, REALM, Realm};
 use super::{Sandbox, entries, read};
-
-const SHELL_CLIENT: &str = "org.apache.hadoop.yarn.applications.distributedshell.Client";
-const PATIENCE: Duration = Duration::from_secs(150);
 
 const RESOURCE_MANAGER: &str = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager";
 /// These start a JVM sooner, and make it slower in the long run.
@@ -32,108 +33,6 @@ pub fn install(script: &str, arguments: &[&str]) -> PathBuf {
 
 /// Several JVMs at once would starve each other, and the tests' clocks, on a small machine.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-
-/// A Java process, killed when this is dropped. Its output goes to a file.
-pub struct Java {
-    child: Child,
-    log: PathBuf,
-}
-
-impl Java {
-    pub fn output(&self) -> String {
-        String::from_utf8_lossy_owned(fs::read(&self.log).unwrap())
-    }
-
-    pub fn pid(&self) -> i32 {
-        self.child.id().cast_signed()
-    }
-
-    #[track_caller]
-    pub fn prints(&mut self, text: &str) {
-        until(text, || {
-            let ended = self.child.try_wait().unwrap().is_some();
-            let printed = self.output().contains(text);
-            assert!(printed || !ended, "it ended without printing {text:?}");
-            printed
-        });
-    }
-
-    fn listens(mut self, ports: &[u16]) -> Java {
-        until("a Hadoop daemon to listen", || {
-            assert!(
-                self.child.try_wait().unwrap().is_none(),
-                "a Hadoop daemon ended"
-            );
-            ports
-                .iter()
-                .all(|&port| TcpStream::connect(("127.0.0.1", port)).is_ok())
-        });
-        self
-    }
-
-    /// Sends TERM, and waits for it to end.
-    pub fn stop(mut self) {
-        nix::sys::signal::kill(
-            nix::unistd::Pid::from_raw(self.pid()),
-            nix::sys::signal::SIGTERM,
-        )
-        .unwrap();
-        until("a Hadoop daemon to stop", || {
-            self.child.try_wait().unwrap().is_some()
-        });
-    }
-
-    /// Waits for it to end, and gives whether it succeeded and its output.
-    pub fn ends(&mut self) -> (bool, String) {
-        until("a Hadoop client to finish", || {
-            self.child.try_wait().unwrap().is_some()
-        });
-        (self.child.wait().unwrap().success(), self.output())
-    }
-
-    /// Waits for it to succeed, and gives its output.
-    pub fn succeeds(mut self) -> String {
-        let (succeeded, output) = self.ends();
-        assert!(succeeded, "{} failed", self.log.display());
-        output
-    }
-}
-
-impl Drop for Java {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        if std::thread::panicking() {
-            show_end(&self.log, 30);
-        }
-    }
-}
-
-fn show_end(log: &Path, count: usize) {
-    let text = read(log);
-    let lines: Vec<_> = text
-        .lines()
-        .filter(|line| !line.starts_with("\tat "))
-        .collect();
-    let tail = lines[lines.len().saturating_sub(count)..]
-        .iter()
-        .map(|line| format!("{line:.400}\n"));
-    eprintln!(
-        "--- the end of {}\n{}",
-        log.display(),
-        tail.collect::<String>()
-    );
-}
-
-/// Waits for something that takes JVMs to bring about.
-#[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(50));
-    }
-}
 
 /// Writes a `*-site.xml`.
 pub fn write_site(path: &Path, properties: &[(&str, &str)]) {
@@ -429,43 +328,6 @@ impl Cluster {
         }
     }
 
-    /// Runs a program of Hadoop's examples jar as `ann`, who has no account on this host.
-    pub fn example(&self, arguments: &[&str]) -> Java {
-        let (mut command, log) = self.command("root", "org.apache.hadoop.examples.ExampleDriver");
-        Java {
-            child: command
-                .env("HADOOP_USER_NAME", "ann")
-                .args(arguments)
-                .spawn()
-                .unwrap(),
-            log,
-        }
-    }
-
-    /// Runs a shell script in `shared`.
-    pub fn shell(&self, script: &str) {
-        self.client(Command::new("sh").args(["-ec", script]))
-            .succeeds();
-    }
-
-    /// Runs `hadoop fs`.
-    pub fn fs(&self, user: &str, arguments: &[&str]) -> String {
-        self.java(user, "org.apache.hadoop.fs.FsShell", arguments)
-            .succeeds()
-    }
-
-    /// Starts a program that runs a JVM of its own.
-    pub fn client(&self, command: &mut Command) -> Java {
-        let log = self.log_to_file(command, "client");
-        Java {
-            child: command
-                .env("HADOOP_CONF_DIR", self.path("conf"))
-                .spawn()
-                .unwrap(),
-            log,
-        }
-    }
-
     pub fn resource_manager_log(&self) -> String {
         self.resource_manager.as_ref().unwrap().output()
     }
@@ -479,146 +341,12 @@ impl Cluster {
         self.dir.path().join(name)
     }
 
-    /// Runs one of the classes behind the `yarn` command, such as `NodeCLI`.
-    pub fn yarn(&self, class: &str, arguments: &[&str]) -> String {
-        self.java(
-            "root",
-            &format!("org.apache.hadoop.yarn.client.cli.{class}"),
-            arguments,
-        )
-        .succeeds()
-    }
-
-    /// Submits DistributedShell, as the user that containers run as so that they can read its files.
-    pub fn distributed_shell(&self, script: &str, arguments: &[&str]) -> Java {
-        let jar = self
-            .jars
-            .join("hadoop-yarn-applications-distributedshell-3.4.2.jar");
-        let file = self.path("shared/script.sh");
-        fs::write(&file, script).unwrap();
-        // Not `-shell_script`, whose launch threads race to rename the file.
-        let command = format!("/bin/sh {}", file.display());
-        let fixed = [
-            "-jar",
-            jar.to_str().unwrap(),
-            "-shell_command",
-            &command,
-            "-master_memory",
-            "512",
-        ];
-        self.java("nobody", SHELL_CLIENT, &[&fixed, arguments].concat())
-    }
-
-    /// Starts tests/hadoop/Master.java.
-    pub fn master(&self) -> Master {
-        self.master_as("root")
-    }
-
-    pub fn master_as(&self, user: &str) -> Master {
-        let (mut command, log) = self.command(user, "Master");
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        Master {
-            answers: BufReader::new(child.stdout.take().unwrap()),
-            java: Java { child, log },
-        }
-    }
-
-    /// The same, with an application that it is the master of.
-    pub fn application(&self) -> Master {
-        self.application_of("root")
-    }
-
-    pub fn application_of(&self, user: &str) -> Master {
-        let mut master = self.master_as(user);
-        master.sees("RUNNING");
-        let id = master.ask(&["submit"]);
-        assert!(id.starts_with("application_"), "{id}");
-        master
-    }
-
     fn class_path(&self) -> String {
         format!(
             "{}:{jars}:{jars}/*",
             self.path("conf").display(),
             jars = self.jars.display()
         )
-    }
-
-    /// Runs `yarn logs` as a person would, after `kinit`. Hadoop's HTTP client takes no keytab.
-    pub fn yarn_logs_after_kinit(&self, user: &str, arguments: &[&str]) -> Java {
-        let (keytab, cache) = (self.realm().keytab(user), format!("tickets-{user}"));
-        self.shell(&format!(
-            "kinit -c {cache} -kt {} {user}; chown {user} {cache}",
-            keytab.display()
-        ));
-        let (mut command, log) = self.command(user, "org.apache.hadoop.yarn.client.cli.LogsCLI");
-        command.env("KRB5CCNAME", self.path("shared").join(cache));
-        Java {
-            child: command.args(arguments).spawn().unwrap(),
-            log,
-        }
-    }
-
-    /// Runs a class as `user`.
-    pub fn java(&self, user: &str, class: &str, arguments: &[&str]) -> Java {
-        let (mut command, log) = self.command(user, class);
-        Java {
-            child: command.args(arguments).spawn().unwrap(),
-            log,
-        }
-    }
-
-    fn command(&self, user: &str, class: &str) -> (Command, PathBuf) {
-        self.command_in(Command::new("setpriv"), user, QUICK_JVM, class)
-    }
-
-    fn command_in(
-        &self,
-        mut setpriv: Command,
-        user: &str,
-        options: &str,
-        class: &str,
-    ) -> (Command, PathBuf) {
-        let account = nix::unistd::User::from_name(user).unwrap().unwrap();
-        setpriv
-            .args([
-                format!("--reuid={}", account.uid),
-                format!("--regid={}", account.gid),
-            ])
-            .args(["--clear-groups", "--pdeathsig=KILL"])
-            .arg(self.java_home.join("bin/java"))
-            .args([OPENS, "-XX:-UsePerfData"])
-            .args(options.split_whitespace())
-            .args(["-cp", &self.class_path()])
-            .arg(format!(
-                "-Djava.io.tmpdir={}",
-                self.path("shared").display()
-            ))
-            .arg(format!("-Duser.home={}", self.path("shared").display()))
-            .arg(class);
-        if let Some(realm) = &self.realm {
-            realm.log_in(&mut setpriv, user);
-        }
-        let log = self.log_to_file(&mut setpriv, class.rsplit('.').next().unwrap());
-        (setpriv, log)
-    }
-
-    fn log_to_file(&self, command: &mut Command, name: &str) -> PathBuf {
-        let log = tempfile::Builder::new()
-            .prefix(name)
-            .suffix(".log")
-            .tempfile_in(self.dir.path());
-        let (file, log) = log.unwrap().keep().unwrap();
-        command
-            .current_dir(self.path("shared"))
-            .env("JAVA_HOME", &self.java_home)
-            .stdin(Stdio::null());
-        command.stdout(file.try_clone().unwrap()).stderr(file);
-        log
     }
 }
 
@@ -635,75 +363,5 @@ impl Drop for Cluster {
             });
             written.take(12).for_each(|log| show_end(&log, 12));
         }
-    }
-}
-
-/// An ApplicationMaster that does as it is told.
-pub struct Master {
-    java: Java,
-    answers: BufReader<ChildStdout>,
-}
-
-impl Master {
-    pub fn ask(&mut self, words: &[&str]) -> String {
-        writeln!(
-            self.java.child.stdin.as_ref().unwrap(),
-            "{}",
-            words.join("\t")
-        )
-        .unwrap();
-        let mut answer = String::new();
-        assert_ne!(
-            self.answers.read_line(&mut answer).unwrap(),
-            0,
-            "the ApplicationMaster ended"
-        );
-        answer.trim_end().into()
-    }
-
-    /// Waits until the ResourceManager's list of nodes holds `text`, and gives the list.
-    #[track_caller]
-    pub fn sees(&mut self, text: &str) -> String {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        loop {
-            let nodes = self.ask(&["nodes"]);
-            if nodes.contains(text) {
-                return nodes;
-            }
-            assert!(
-                Instant::now() < deadline,
-                "{text:?} never showed in {nodes:?}"
-            );
-            std::thread::sleep(Duration::from_millis(100));
-        }
-    }
-
-    #[track_caller]
-    pub fn allocate(&mut self, megabytes: u32) -> String {
-        let id = self.ask(&["allocate", &megabytes.to_string(), "60000"]);
-        assert!(id.starts_with("container_"), "{id}");
-        id
-    }
-
-    /// Asks for a container of 64 MB, or the scheduler's minimum, and starts it.
-    #[track_caller]
-    pub fn launch(&mut self, command: &str, options: &[&str]) -> String {
-        let id = self.allocate(64);
-        assert_eq!(
-            self.ask(&[&["start", &id, &format!("command={command}")], options].concat()),
-            "ok"
-        );
-        id
-    }
-
-    /// The exit status and diagnostics that the ResourceManager passes on.
-    #[track_caller]
-    pub fn outcome(&mut self, id: &str) -> (i32, String) {
-        let answer = self.ask(&["await", id]);
-        let (status, diagnostics) = answer.split_once(' ').unwrap_or((&answer, ""));
-        (
-            status.parse().unwrap_or_else(|_| panic!("{id}: {answer}")),
-            diagnostics.into(),
-        )
     }
 }
