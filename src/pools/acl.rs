@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, PoolName};
+use super::{Plan, Pool, PoolName};
 
 /// A user, with their groups' names. The primary group is first.
 #[derive(Clone, Copy, Debug)]
@@ -36,13 +36,24 @@ impl Acl {
 impl Plan {
     /// A right that is given on a pool holds for all below it.
     pub fn may_administer(&self, person: Person, pool: &PoolName) -> bool {
-        let mut lists = pool.lineage().filter_map(|at| self.pool(&at).administer);
+        let mut lists = self.with_lists(pool).filter_map(|it| it.administer);
         lists.any(|acl| acl.admits(person))
     }
 
     pub fn may_submit(&self, person: Person, pool: &PoolName) -> bool {
-        let mut lists = pool.lineage().filter_map(|at| self.submitters(&at));
+        let lists = self.with_lists(pool).filter_map(|it| it.submit);
+        let mut lists = lists.chain(self.submitters(&PoolName::root()));
         lists.any(|acl| acl.admits(person)) || self.may_administer(person, pool)
+    }
+
+    /// The settings that hold the lists of `pool`, and of each pool above it.
+    fn with_lists(&self, pool: &PoolName) -> impl Iterator<Item = Pool> {
+        pool.lineage().map(move |at| {
+            let is_made_parent = at != *pool && !self.is_declared(&at);
+            let mappings = self.placement.mappings.as_ref().filter(|_| is_made_parent);
+            let own = mappings.and_then(|it| it.parent_lists.get(&at.parent()?));
+            own.cloned().unwrap_or_else(|| self.pool(&at))
+        })
     }
 
     /// Gives the node's administrators the right to administer every pool.

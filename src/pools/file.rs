@@ -16,7 +16,7 @@ use super::{Plan, Pool, PoolName, Services, hadoop};
 use crate::input::{Source, read_text};
 use crate::units::Size;
 
-const LARGEST: Size = Size::mib(4);
+pub(super) const LARGEST: Size = Size::mib(4);
 const MOST_WINDOWS: usize = 1000;
 /// In place of a pool's or a user's name: all that are not named.
 const OTHERS: &str = "*";
@@ -34,6 +34,19 @@ fn is_xml(text: &str) -> bool {
     text.trim_start().starts_with('<')
 }
 
+/// An empty file is valid TOML, and never valid XML.
+fn require_content(text: &str, path: &Path) -> Result<()> {
+    let is_named_xml = path
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("xml"));
+    ensure!(
+        !(is_named_xml && text.trim().is_empty()),
+        "{}:1: the file is empty, as after a copy that failed: put its rules back",
+        path.display()
+    );
+    Ok(())
+}
+
 pub fn load(path: &Path) -> Result<Plan> {
     parse(&text_of(path)?, path)
 }
@@ -49,6 +62,7 @@ pub fn load_services(path: &Path) -> Result<Services> {
 }
 
 pub fn parse(text: &str, path: &Path) -> Result<Plan> {
+    require_content(text, path)?;
     let mut plan = match is_xml(text) {
         true => hadoop::import(text, path)?,
         false => Reader(Source::new(path, text)).plan(text)?,

@@ -6,6 +6,7 @@ mod amount;
 mod calendar;
 mod file;
 mod hadoop;
+mod mapping;
 mod name;
 mod placement;
 mod plan;

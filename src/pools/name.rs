@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 const ROOT: &str = "root";
 /// These keep a container's cgroup paths within its record's one disk block.
-const MOST_LEVELS: usize = 8;
+pub(super) const MOST_LEVELS: usize = 8;
 const LONGEST_PART: usize = 80;
 const LONGEST: usize = 160;
 

@@ -3,7 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::mapping::Mappings;
 use super::{Acl, Person, Plan, PoolName};
+
+pub(super) const MOST_RULES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -12,6 +15,10 @@ pub struct Placement {
     pub allow_undeclared_pools: bool,
     /// Where there are any, the switches do not apply.
     pub rules: Vec<Rule>,
+    /// The rules are those of a `fair-scheduler.xml`. See [`Placement::is_fair`].
+    pub from_fair: bool,
+    /// The rules of a `capacity-scheduler.xml`, which stand in for all of the above.
+    pub mappings: Option<Mappings>,
 }
 
 impl Default for Placement {
@@ -20,6 +27,8 @@ impl Default for Placement {
             user_as_default_queue: true,
             allow_undeclared_pools: true,
             rules: Vec::new(),
+            from_fair: false,
+            mappings: None,
         }
     }
 }
@@ -76,7 +85,7 @@ pub struct Rule {
     pub create: bool,
     /// The pool of a `default` rule.
     pub pool: Option<PoolName>,
-    /// The rule that finds a `nested-user` rule its parent.
+    /// The rule that finds the parent in which this one's pool is, if that is not the root.
     pub parent: Option<Box<Rule>>,
     /// Whose jobs the rule is for, if not everybody's.
     pub only: Option<Acl>,
@@ -93,6 +102,11 @@ impl Rule {
         }
     }
 
+    /// The pool that it gives, if it is a `default` rule.
+    pub fn target(&self) -> PoolName {
+        self.pool.clone().unwrap_or_else(PoolName::fallback)
+    }
+
     /// Whether it is meant to settle every job, by Hadoop's reckoning.
     pub fn is_last(&self) -> bool {
         self.only.is_none()
@@ -106,7 +120,6 @@ impl Rule {
 
 impl Placement {
     pub fn add(&mut self, rule: Rule) -> Result<()> {
-        const MOST_RULES: usize = 1000;
         ensure!(
             self.rules.len() < MOST_RULES,
             "there are over {MOST_RULES} placement rules, which is the limit"
@@ -118,13 +131,25 @@ impl Placement {
             );
         }
         let parent = rule.parent.as_ref().map(|parent| parent.kind);
-        ensure!(
-            parent.is_some() == (rule.kind == Kind::NestedUser)
-                && parent.is_none_or(|kind| {
-                    [Kind::PrimaryGroup, Kind::SecondaryGroup, Kind::Default].contains(&kind)
-                }),
-            "a nested-user rule, and no other, has a parent rule, which is primary-group, secondary-group or default"
-        );
+        if self.from_fair {
+            let fits = match (rule.kind, parent) {
+                (Kind::NestedUser, None | Some(Kind::User)) => false,
+                (_, Some(Kind::Reject | Kind::NestedUser)) => false,
+                (Kind::Specified | Kind::Default | Kind::Reject, Some(_)) => false,
+                (kind, parent) => Some(kind) != parent,
+            };
+            ensure!(
+                fits,
+                "nestedUserQueue needs a parent rule, and only it and the user and group rules may have one, which is of another kind and is not reject"
+            );
+        } else {
+            let parents = [Kind::PrimaryGroup, Kind::SecondaryGroup, Kind::Default];
+            ensure!(
+                parent.is_some() == (rule.kind == Kind::NestedUser)
+                    && parent.is_none_or(|kind| parents.contains(&kind)),
+                "a nested-user rule, and no other, has a parent rule, which is primary-group, secondary-group or default"
+            );
+        }
         ensure!(
             [Some(&rule), rule.parent.as_deref()]
                 .into_iter()
@@ -134,6 +159,12 @@ impl Placement {
         );
         self.rules.push(rule);
         Ok(())
+    }
+
+    /// Whether the rules work as the FairScheduler's do. Those refuse a job for which a rule gives a
+    /// parent, where ours go on. And they count the primary group among the secondary ones.
+    pub fn is_fair(&self) -> bool {
+        self.from_fair || self.rules.is_empty()
     }
 
     /// The rules, or those that the switches come to.
@@ -170,9 +201,10 @@ impl Plan {
     /// Places a job of `person`'s that names the pool `asked`.
     pub fn place(&self, person: Person, asked: Option<&PoolName>) -> Landing {
         let mut passed = Vec::new();
-        let (rule, found) = match self.placement.rules.is_empty() {
-            true => self.by_switches(person, asked),
-            false => self.by_rules(person, asked, &mut passed),
+        let (rule, found) = match &self.placement.mappings {
+            Some(mappings) => mappings.place(self, person, asked, &mut passed),
+            None if self.placement.rules.is_empty() => self.by_switches(person, asked, &mut passed),
+            None => self.by_rules(person, asked, &mut passed),
         };
         let allowed = found.and_then(|pool| {
             if let Some(unfit) = self.unfit(&pool, false) {
@@ -194,28 +226,28 @@ impl Plan {
         }
     }
 
-    fn by_switches(&self, person: Person, asked: Option<&PoolName>) -> Decision {
-        let (rule, wanted) = match asked {
-            Some(pool) => ("the job names it", Ok(pool.clone())),
-            None if self.placement.user_as_default_queue => (
-                "user-as-default-queue is on",
-                PoolName::root().named_after(person.name),
-            ),
-            None => ("user-as-default-queue is off", Ok(PoolName::fallback())),
-        };
-        match wanted {
-            Ok(pool)
-                if !self.placement.allow_undeclared_pools
-                    && !self.is_declared(&pool)
-                    && pool != PoolName::fallback() =>
-            {
-                (
-                    format!("{pool} is not declared, and allow-undeclared-pools is off"),
-                    Ok(PoolName::fallback()),
-                )
+    fn by_switches(
+        &self,
+        person: Person,
+        asked: Option<&PoolName>,
+        passed: &mut Vec<String>,
+    ) -> Decision {
+        let named = asked.map(|pool| ("the job names it", Ok(pool.clone())));
+        let own = self.placement.user_as_default_queue.then(|| {
+            let pool = PoolName::root().named_after(person.name);
+            ("user-as-default-queue is on", pool)
+        });
+        let mut last = "user-as-default-queue is off".to_owned();
+        for (rule, wanted) in named.into_iter().chain(own) {
+            match wanted {
+                Ok(pool) if !self.placement.allow_undeclared_pools && !self.is_declared(&pool) => {
+                    passed.push(format!("{rule}: {pool} is not declared"));
+                    last = "allow-undeclared-pools is off".into();
+                }
+                wanted => return (rule.into(), wanted.map_err(|error| error.to_string())),
             }
-            wanted => (rule.into(), wanted.map_err(|error| error.to_string())),
         }
+        (last, Ok(PoolName::fallback()))
     }
 
     fn by_rules(
@@ -240,11 +272,7 @@ impl Plan {
                 Err(why) => passed.push(format!("{title}: {why}")),
             }
         }
-        let refusal = format!(
-            "the placement rules reject this job of {}'s; `nodeward pools explain` says why",
-            person.name
-        );
-        (decider, Err(refusal))
+        (decider, Err(rejection(person)))
     }
 
     /// The pool that `rule` gives, or why it gives none. With `as_parent` that is to hold a user's pool.
@@ -258,41 +286,46 @@ impl Plan {
         let named = |parent: &PoolName, account: &str| {
             parent.named_after(account).map_err(|e| e.to_string())
         };
-        let root = PoolName::root();
+        let within = match &rule.parent {
+            Some(parent) => self.apply(parent, person, asked, true)?,
+            None => PoolName::root(),
+        };
+        let is_fair = self.placement.is_fair();
         let pool = match rule.kind {
             Kind::Specified => asked.cloned().ok_or("the job names no pool")?,
-            Kind::User => named(&root, person.name)?,
-            Kind::PrimaryGroup => named(&root, person.groups.first().ok_or("there is no group")?)?,
+            Kind::User | Kind::NestedUser => named(&within, person.name)?,
+            Kind::PrimaryGroup => {
+                named(&within, person.groups.first().ok_or("there is no group")?)?
+            }
             Kind::SecondaryGroup => {
-                let groups = person.groups.iter().skip(1);
-                let mut pools = groups.flat_map(|group| named(&root, group));
-                pools
-                    .find(|pool| self.is_declared(pool) && self.is_parent(pool) == as_parent)
+                let groups = person.groups.iter().skip(usize::from(!is_fair));
+                let pools = groups.flat_map(|group| named(&within, group));
+                let mut declared = pools.filter(|pool| self.is_declared(pool));
+                declared
+                    .find(|pool| is_fair || self.is_parent(pool) == as_parent)
                     .ok_or("no secondary group has a pool")?
             }
-            Kind::NestedUser => {
-                let parent = rule.parent.as_ref().ok_or("it has no parent rule")?;
-                named(&self.apply(parent, person, asked, true)?, person.name)?
-            }
-            Kind::Default => rule.pool.clone().unwrap_or_else(PoolName::fallback),
+            Kind::Default => rule.target(),
             Kind::Reject => return Err(String::new()),
         };
         if !rule.create && !self.is_declared(&pool) {
             return Err(format!("{pool} is not declared"));
         }
-        // A job that names a parent is told so, and not sent somewhere else.
+        let passes = match is_fair {
+            true => as_parent && self.is_declared(&pool),
+            // A job that names a parent is told so, and not sent somewhere else.
+            false => rule.kind != Kind::Specified,
+        };
         let unfit = self.unfit(&pool, as_parent);
-        unfit
-            .filter(|_| rule.kind != Kind::Specified)
-            .map_or(Ok(pool), Err)
+        unfit.filter(|_| passes).map_or(Ok(pool), Err)
     }
 
-    fn is_declared(&self, pool: &PoolName) -> bool {
+    pub(super) fn is_declared(&self, pool: &PoolName) -> bool {
         pool.is_root() || self.pools.contains_key(pool)
     }
 
     /// Why `pool` cannot take jobs, or with `as_parent` pools.
-    fn unfit(&self, pool: &PoolName, as_parent: bool) -> Option<String> {
+    pub(super) fn unfit(&self, pool: &PoolName, as_parent: bool) -> Option<String> {
         let nearest = pool.lineage().find(|at| self.is_declared(at))?;
         match (self.is_parent(&nearest), nearest == *pool && !as_parent) {
             (true, true) => Some(format!(
@@ -305,7 +338,14 @@ impl Plan {
 }
 
 /// The rule that decided, and the pool or the refusal.
-type Decision = (String, Result<PoolName, String>);
+pub(super) type Decision = (String, Result<PoolName, String>);
+
+pub(super) fn rejection(person: Person) -> String {
+    format!(
+        "the placement rules reject this job of {}'s; `nodeward pools explain` says why",
+        person.name
+    )
+}
 
 #[cfg(test)]
 mod tests {
@@ -324,7 +364,7 @@ mod tests {
     }
 
     #[test]
-    fn each_switch_when_off_sends_the_job_to_the_default_pool() {
+    fn each_switch_when_off_passes_the_job_on() {
         let outcomes = |switches: &str| {
             let plan = plan(&format!("[pools.known]\n[placement]\n{switches}"));
             [
@@ -342,7 +382,7 @@ mod tests {
         );
         assert_eq!(
             outcomes("allow-undeclared-pools = false"),
-            ["default", "known", "default", "known"]
+            ["default", "known", "known", "known"]
         );
     }
 

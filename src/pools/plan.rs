@@ -16,7 +16,7 @@ use crate::units::{Size, Span, Vcores};
 
 /// The most pools that a file may declare, and the most that may have jobs at once.
 pub(super) const MOST_POOLS: usize = 10_000;
-const MOST_WEIGHT: f64 = 1e6;
+pub(super) const MOST_WEIGHT: f64 = 1e6;
 
 /// How a pool divides its share among its children, or among the users in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,54 +1,86 @@
 //! Reads a `capacity-scheduler.xml`, with MapR's `label` and `label-policy`.
 
-use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
 
-use super::super::placement::{Kind, Rule};
-use super::super::{Acl, Plan, Policy, Pool, PoolName, Portion};
-use super::Notes;
-use super::from_fair::{count, resources};
-use super::to_capacity::PREFIX;
+use super::super::file::LARGEST;
+use super::super::mapping::{Creation, Mappings};
+use super::super::plan::Bounds;
+use super::super::{Acl, Plan, Policy, Pool, PoolName};
+use super::capacity::{Capacity, Siblings};
+use super::from_fair::count;
+use super::to_capacity::{FLEXIBLE, PREFIX};
+use super::{Notes, from_mappings};
 use crate::hadoop::conf::SiteConfig;
+use crate::input::{read_bytes, text_of};
+use crate::labels::Expression;
 use crate::units::Span;
 
+/// Parts of the keys that hold users back on a cluster. Whoever relies on one must not overlook it.
+const LIMITS: [&str; 7] = [
+    "user-limit",
+    "user-settings",
+    "maximum-applications",
+    "max-application",
+    "maximum-allocation",
+    "max-queues",
+    "acl_",
+];
+
 pub fn read(site: &SiteConfig, path: &Path) -> Result<Plan> {
-    let reader = Reader {
-        site,
-        read: RefCell::default(),
+    let mut reader = Reader {
+        keys: Keys {
+            site,
+            read: HashSet::new(),
+        },
+        plan: Plan::default(),
+        mappings: Mappings::default(),
+        notes: Notes::default(),
     };
-    let mut plan = Plan::default();
-    reader.queue(&PoolName::root(), 100.0, &mut plan)?;
+    reader.plan.defaults.max_running = reader.keys.get("max-parallel-apps", count)?.flatten();
+    reader.queue(&PoolName::root(), &Inherited::default())?;
     ensure!(
-        plan.has_children(),
+        reader.plan.has_children() || !reader.mappings.creation.is_empty(),
         "{}:1: {PREFIX}root.queues is not set; is this a capacity-scheduler.xml?",
         path.display()
     );
-    plan.any_user.max_running = reader.get("user.max-parallel-apps", count)?.flatten();
-    let keys = || site.keys().filter_map(|key| key.strip_prefix(PREFIX));
-    for key in keys() {
-        let user = key.strip_prefix("user.");
-        if let Some(user) = user.and_then(|it| it.strip_suffix(".max-parallel-apps")) {
-            plan.users.entry(user.into()).or_default().max_running =
-                reader.get(key, count)?.flatten();
-        }
-    }
-    reader.placement(&mut plan)?;
+    reader.users()?;
+    reader.placement(path)?;
 
-    let mut notes = Notes::default();
-    for key in keys().filter(|key| !reader.read.borrow().contains(*key)) {
-        notes.about("these have no effect here, and are not exported", key);
+    let (mut plan, mut notes) = (reader.plan, reader.notes);
+    let keys = site
+        .keys()
+        .map(|key| key.strip_prefix(PREFIX).unwrap_or(key));
+    for key in BTreeSet::from_iter(keys.filter(|key| !reader.keys.read.contains(*key))) {
+        let remark = match LIMITS.iter().any(|part| key.contains(part)) {
+            true => "these limits have no effect here, and are not exported",
+            false => "these settings have no effect here, and are not exported",
+        };
+        notes.about(remark, key);
     }
+    plan.placement.mappings = Some(reader.mappings);
     plan.notes = notes.into_lines();
     Ok(plan)
 }
 
 struct Reader<'a> {
-    site: &'a SiteConfig,
-    read: RefCell<HashSet<String>>,
+    keys: Keys<'a>,
+    plan: Plan,
+    mappings: Mappings,
+    notes: Notes,
+}
+
+/// What a queue has from its parent. In Hadoop a child may lift a lifetime, a partition or a
+/// protection that it inherits, and a pool may not, so these are set on the leaves alone.
+#[derive(Clone, Default)]
+struct Inherited {
+    maximums: Bounds,
+    max_time: Option<Span>,
+    default_time: Option<Span>,
+    preemptible: Option<bool>,
+    partition: Option<Expression>,
 }
 
 fn number(text: &str) -> Result<f64> {
@@ -56,19 +88,15 @@ fn number(text: &str) -> Result<f64> {
     number.context("it is not a number")
 }
 
-/// Hadoop's "none" is 0 or less.
-fn lifetime(text: &str) -> Result<Option<Span>> {
-    let seconds = Some(number(text)?).filter(|seconds| (1.0..1e9).contains(seconds));
-    Ok(seconds.map(|seconds| Span::secs(seconds as u64)))
+/// The file's properties, and which of them have been read.
+struct Keys<'a> {
+    site: &'a SiteConfig,
+    read: HashSet<String>,
 }
 
-fn bracketed(text: &str) -> Option<&str> {
-    text.strip_prefix('[')?.strip_suffix(']')
-}
-
-impl Reader<'_> {
-    fn get<T>(&self, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-        self.read.borrow_mut().insert(key.into());
+impl Keys<'_> {
+    fn get<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        self.read.insert(key.into());
         let setting = self.site.get(&format!("{PREFIX}{key}"));
         let Some(setting) = setting.filter(|setting| !setting.value.is_empty()) else {
             return Ok(None);
@@ -79,196 +107,279 @@ impl Reader<'_> {
             .map_err(|error| anyhow!("{source}: {key} is {:?}: {error:#}", format!("{value:.80}")))
     }
 
-    fn is_on(&self, key: &str) -> Result<Option<bool>> {
+    /// To Hadoop an empty value is none, and one of white space is set.
+    fn text(&self, key: &str) -> Option<String> {
+        let text = self.site.untrimmed(&format!("{PREFIX}{key}"));
+        text.filter(|text| !text.is_empty())
+    }
+
+    /// `key` under the first of `prefixes` that sets it.
+    fn key(&self, prefixes: &[String], key: &str) -> String {
+        let mut keys = prefixes.iter().map(|prefix| format!("{prefix}.{key}"));
+        let found = keys.find(|key| self.text(key).is_some());
+        found.unwrap_or_else(|| format!("{}.{key}", prefixes[0]))
+    }
+
+    fn is_on(&mut self, key: &str) -> Result<Option<bool>> {
         self.get(key, |text| Ok(text.to_lowercase().parse()?))
     }
+}
 
-    fn list(&self, key: &str) -> Option<Acl> {
-        self.read.borrow_mut().insert(key.into());
-        let text = self.site.untrimmed(&format!("{PREFIX}{key}"))?;
-        Some(Acl::from_hadoop(&text))
+impl Reader<'_> {
+    fn list(&mut self, key: &str) -> Option<Acl> {
+        self.keys.read.insert(key.into());
+        Some(Acl::from_hadoop(
+            &self.keys.text(key)?,
+            key,
+            &mut self.notes,
+        ))
     }
 
-    /// `ceiling` is the parent's maximum, as a percentage of the cluster.
-    fn queue(&self, name: &PoolName, mut ceiling: f64, plan: &mut Plan) -> Result<()> {
-        let key = |key: &str| format!("{name}.{key}");
+    /// Under 0 it is the parent's, and 0 is none.
+    fn lifetime(&mut self, key: &str, inherited: Option<Span>) -> Result<Option<Span>> {
+        Ok(
+            match self
+                .keys
+                .get(key, number)?
+                .filter(|seconds| *seconds >= 0.0)
+            {
+                Some(seconds) => (1.0..1e9)
+                    .contains(&seconds)
+                    .then(|| Span::secs(seconds as u64)),
+                None => inherited,
+            },
+        )
+    }
+
+    fn capacity<T>(
+        &mut self,
+        key: &str,
+        convert: impl FnOnce(Capacity) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let mut unknown = Vec::new();
+        let capacity = self.keys.get(key, |text| match number(text) {
+            Ok(-1.0) => Ok(None),
+            _ => convert(Capacity::parse(text, &mut unknown)?).map(Some),
+        })?;
+        self.notes.unknown_resources(unknown);
+        Ok(capacity.flatten())
+    }
+
+    /// The settings of a queue or of a template, but for its capacity, and what it hands down.
+    fn settings(
+        &mut self,
+        prefixes: &[String],
+        above: &Inherited,
+        is_leaf: bool,
+    ) -> Result<(Pool, Inherited)> {
+        let key = |key| self.keys.key(prefixes, key);
+        let (submit, administer) = (key("acl_submit_applications"), key("acl_administer_queue"));
+        let (running, all) = (key("max-parallel-apps"), key("maximum-applications"));
+        let max_time = key("maximum-application-lifetime");
+        let default_time = key("default-application-lifetime");
+        let (label, label_policy) = (key("label"), key("label-policy"));
+        let (partition, protected) = (
+            key("default-node-label-expression"),
+            key("disable_preemption"),
+        );
+        let (maximum, ordering, state) = (
+            key("maximum-capacity"),
+            key("ordering-policy"),
+            key("state"),
+        );
+
+        let running = self.keys.get(&running, count)?;
         let mut pool = Pool {
-            submit: self.list(&key("acl_submit_applications")),
-            administer: self.list(&key("acl_administer_queue")),
-            max_running: self.get(&key("max-parallel-apps"), count)?.flatten(),
-            max_time: self
-                .get(&key("maximum-application-lifetime"), lifetime)?
-                .flatten(),
-            preemptible: self.is_on(&key("disable_preemption"))?.map(|off| !off),
-            label_policy: self.get(&key("label-policy"), str::parse)?,
+            submit: self.list(&submit),
+            administer: self.list(&administer),
+            max_running: running.map(|most| most.unwrap_or(u32::MAX)),
+            label: self.keys.get(&label, str::parse)?,
+            label_policy: self.keys.get(&label_policy, str::parse)?,
             ..Pool::default()
         };
-        let partition = self.get(&key("default-node-label-expression"), str::parse)?;
-        pool.label = self.get(&key("label"), str::parse)?.or(partition);
-        let all = self.get(&key("maximum-applications"), count)?.flatten();
-        pool.max_queued = all.map(|all| all.saturating_sub(pool.max_running.unwrap_or(0)));
-        self.get(&key("default-application-lifetime"), |text| {
-            pool.default_time = lifetime(text)?;
-            pool.validate()
-        })?;
-        self.get(&key("maximum-capacity"), |text| {
-            match bracketed(text) {
-                Some(list) => pool.set_maximums(resources(list)?),
-                None if (0.0..100.0).contains(&number(text)?) => {
-                    ceiling *= number(text)? / 100.0;
-                    pool.set_maximums([Some(Portion::Percent(ceiling)); 3]);
-                }
-                None => {}
+        let maximums = self.capacity(&maximum, |it| it.as_maximums(above.maximums))?;
+        pool.set_maximums(maximums.unwrap_or_default());
+        let inherited_partition = above
+            .partition
+            .clone()
+            .filter(|_| self.keys.text(&partition).is_none());
+        let own = Inherited {
+            maximums: std::array::from_fn(|at| pool.maximums()[at].or(above.maximums[at])),
+            max_time: self.lifetime(&max_time, above.max_time)?,
+            default_time: self.lifetime(&default_time, above.default_time)?,
+            preemptible: self
+                .keys
+                .is_on(&protected)?
+                .map(|off| !off)
+                .or(above.preemptible),
+            partition: self
+                .keys
+                .get(&partition, str::parse)?
+                .or(inherited_partition),
+        };
+        if is_leaf {
+            (pool.max_time, pool.preemptible) = (own.max_time, own.preemptible);
+            pool.default_time = (own.default_time).map(|it| it.min(own.max_time.unwrap_or(it)));
+            pool.label = pool.label.or(own.partition.clone());
+            let running = running.unwrap_or(self.plan.defaults.max_running);
+            let unless_unset = |text: &str| if text == "-1" { Ok(None) } else { count(text) };
+            if let Some(all) = self.keys.get(&all, unless_unset)?.flatten() {
+                pool.max_running = running.map(|most| most.min(all)).or(pool.max_running);
+                pool.max_queued = Some(all.saturating_sub(running.unwrap_or(0)));
             }
-            Ok(())
-        })?;
-        self.get(&key("capacity"), |text| {
-            pool.weight = Some(match bracketed(text) {
-                Some(list) => {
-                    pool.set_minimums(resources(list)?);
-                    pool.lower_minimums();
-                    (pool.min(Default::default()).memory().0 >> 20) as f64 / 1024.0
-                }
-                None => number(text.trim_end_matches(['w', '%']))?,
-            });
-            pool.validate()
-        })?;
-        self.get(&key("state"), |text| {
-            if text.eq_ignore_ascii_case("stopped") {
-                (pool.max_running, pool.max_queued) = (Some(0), Some(0));
-            }
-            Ok(())
-        })?;
-
-        let children = self.get(&key("queues"), |list| {
-            let names = list.split(',').filter(|it| !it.trim().is_empty());
-            names
-                .map(|child| {
-                    let child = name.join(child)?;
-                    ensure!(
-                        child.parent().as_ref() == Some(name),
-                        "a queue's name has no dot"
-                    );
-                    plan.declare(&child).map(drop).and(Ok(child))
-                })
-                .collect::<Result<std::collections::BTreeSet<_>>>()
-        })?;
-        let makes_pools = self.is_on(&key("auto-create-child-queue.enabled"))?;
-        let makes_pools = self
-            .is_on(&key("auto-queue-creation-v2.enabled"))?
-            .max(makes_pools);
-        if children.is_some() || makes_pools == Some(true) {
-            pool.parent = Some(true);
-        } else {
             // Ours is DRF where the file is silent, and Hadoop's `fair` compares dominant shares too.
-            let is_fifo = |text: &str| Ok(text.to_lowercase().starts_with("fifo"));
-            let is_fifo = self.get(&key("ordering-policy"), is_fifo)?;
+            let is_fifo = self.keys.get(&ordering, |text| {
+                Ok(text.to_lowercase().starts_with("fifo"))
+            })?;
             pool.policy = is_fifo.map(|fifo| if fifo { Policy::Fifo } else { Policy::Drf });
         }
-        *plan.declare(name)? = pool;
-        let mut children = children.iter().flatten();
-        children.try_for_each(|child| self.queue(child, ceiling, plan))
-    }
-
-    fn placement(&self, plan: &mut Plan) -> Result<()> {
-        let is_json = self.get("mapping-rule-format", |text| Ok(text == "json"))? == Some(true);
-        let overriding = self.is_on("queue-mappings-override.enable")? == Some(true);
-        let mapped = match is_json {
-            true => self.get("mapping-rule-json", |text| {
-                let json: Value = serde_json::from_str(text)?;
-                let rules = json["rules"].as_array().context("it has no rules")?;
-                rules.iter().map(|rule| json_rule(rule, plan)).collect()
-            })?,
-            false => self.get("queue-mappings", |list| {
-                let mappings = list.split(',').map(str::trim).filter(|it| !it.is_empty());
-                mappings.map(|mapping| legacy_rule(mapping, plan)).collect()
-            })?,
-        };
-        let mut rules: Vec<Rule> = mapped.unwrap_or_default();
-        if !rules.iter().any(|rule| rule.kind == Kind::Specified) {
-            let at = if overriding { rules.len() } else { 0 };
-            rules.insert(at, Rule::new(Kind::Specified, false));
+        if self
+            .keys
+            .get(&state, |text| Ok(text.eq_ignore_ascii_case("stopped")))?
+            == Some(true)
+        {
+            (pool.max_running, pool.max_queued) = (Some(0), Some(0));
         }
-        rules.push(Rule::new(Kind::Default, false));
-        let reached = rules.iter().position(Rule::is_last);
-        rules.truncate(reached.map_or(usize::MAX, |at| at + 1));
-        rules
-            .into_iter()
-            .try_for_each(|rule| plan.placement.add(rule))
+        Ok((pool, own))
     }
-}
 
-/// From such as `u:%user:parent.%user` or `g:group:queue`.
-fn legacy_rule(mapping: &str, plan: &Plan) -> Result<Rule> {
-    let only =
-        |mark: &str, name: &str| (name != "%user").then(|| Acl(vec![format!("{mark}{name}")]));
-    match Vec::from_iter(mapping.split(':').map(str::trim))[..] {
-        ["u", user, target] => rule_for(target, only("", user), plan),
-        ["g", group, target] => rule_for(target, only("@", group), plan),
-        _ => bail!("{mapping:?} is not such as u:USER:QUEUE or g:GROUP:QUEUE"),
-    }
-}
-
-fn json_rule(rule: &Value, plan: &Plan) -> Result<Rule> {
-    let field = |key| rule[key].as_str().unwrap_or("");
-    let only = match (field("type"), field("matches")) {
-        ("user", "*") => None,
-        ("user", user) => Some(Acl(vec![user.into()])),
-        ("group", group) => Some(Acl(vec![format!("@{group}")])),
-        (other, _) => bail!("a rule of type {other:?} has no meaning here: remove it"),
-    };
-    let within = |tail: &str| match field("parentQueue") {
-        "" => tail.to_owned(),
-        parent => format!("{parent}.{tail}"),
-    };
-    let target = match field("policy") {
-        "specified" => "%specified".into(),
-        "reject" => "%reject".into(),
-        "defaultQueue" => "%default".into(),
-        "custom" => field("customPlacement").into(),
-        "user" => within("%user"),
-        "primaryGroup" => within("%primary_group"),
-        "secondaryGroup" => within("%secondary_group"),
-        "primaryGroupUser" => within("%primary_group.%user"),
-        "secondaryGroupUser" => within("%secondary_group.%user"),
-        other => bail!("the policy {other:?} has no meaning here: remove its rule"),
-    };
-    let mut ours = rule_for(&target, only, plan)?;
-    ours.create &= rule["create"] != false;
-    Ok(ours)
-}
-
-fn rule_for(target: &str, only: Option<Acl>, plan: &Plan) -> Result<Rule> {
-    let simple = |target: &str| {
-        let kind = match target {
-            "%specified" => Kind::Specified,
-            "%reject" => Kind::Reject,
-            "%user" => Kind::User,
-            "%primary_group" => Kind::PrimaryGroup,
-            "%secondary_group" => Kind::SecondaryGroup,
-            _ => Kind::Default,
-        };
-        let mut rule = Rule::new(kind, false);
-        if kind == Kind::Default && target != "%default" {
-            ensure!(
-                !target.contains('%'),
-                "no rule of ours places a job in {target:?}"
-            );
-            // Hadoop also knows a queue by its last part.
-            let full: PoolName = target.parse()?;
-            let by_short = || plan.pools.keys().find(|name| name.last_part() == target);
-            let declared = plan.pools.get_key_value(&full).map(|(name, _)| name);
-            rule.pool = Some(declared.or_else(by_short).cloned().unwrap_or(full));
+    fn creation(&mut self, name: &PoolName) -> Result<Option<Creation>> {
+        if self
+            .keys
+            .is_on(&format!("{name}.auto-create-child-queue.enabled"))?
+            == Some(true)
+        {
+            return Ok(Some(Creation::Legacy));
         }
-        Ok(rule)
+        if self.keys.is_on(&format!("{name}.{FLEXIBLE}.enabled"))? != Some(true) {
+            return Ok(None);
+        }
+        let prefixes = [format!("{name}.{FLEXIBLE}"), FLEXIBLE.into()];
+        let key = self.keys.key(&prefixes, "maximum-queue-depth");
+        let depth = self.keys.get(&key, |text| Ok(text.parse()?))?.unwrap_or(2);
+        Ok(Some(Creation::Flexible { depth }))
+    }
+
+    fn queue(&mut self, name: &PoolName, above: &Inherited) -> Result<()> {
+        let children = self.keys.get(&format!("{name}.queues"), |list| {
+            let names = list.split(',').filter(|it| !it.trim().is_empty());
+            let declare = |child: &str| {
+                ensure!(!child.contains('.'), "a queue's name has no dot");
+                let child = name.join(child)?;
+                self.plan.declare(&child).map(drop).and(Ok(child))
+            };
+            names.map(declare).collect::<Result<BTreeSet<_>>>()
+        })?;
+        let (children, creation) = (children.unwrap_or_default(), self.creation(name)?);
+        let is_leaf = children.is_empty() && creation.is_none();
+        let (mut pool, own) = self.settings(&[name.to_string()], above, is_leaf)?;
+        pool.parent = (!is_leaf).then_some(true);
+        if name.is_root() {
+            // The root always has everything, and Hadoop's default for each queue binds it too.
+            self.keys.read.insert("root.capacity".into());
+            pool.max_running = pool.max_running.or(self.plan.defaults.max_running);
+        }
+        *self.plan.declare(name)? = pool;
+
+        let mut capacities = Vec::new();
+        for child in &children {
+            self.queue(child, &own)?;
+            let capacity = self.capacity(&format!("{child}.capacity"), Ok)?;
+            capacities.push(capacity.unwrap_or_default());
+        }
+        let siblings = Siblings(&capacities);
+        if !siblings.agree() {
+            let remark =
+                "a pool has one weight, so vcores are divided as memory is in these queues";
+            self.notes.about(remark, name);
+        }
+        let give = siblings.giver();
+        for (child, capacity) in children.iter().zip(&capacities) {
+            give(*capacity, self.plan.declare(child)?);
+        }
+        if let Some(creation) = creation {
+            let prefixes = template_prefixes(name, creation, "leaf-template");
+            let (mut template, _) = self.settings(&prefixes, &own, true)?;
+            let capacity = self.capacity(&self.keys.key(&prefixes, "capacity"), Ok)?;
+            give(capacity.unwrap_or(Capacity::ONE_WEIGHT), &mut template);
+            self.plan.templates.insert(name.clone(), template);
+            self.mappings.creation.insert(name.clone(), creation);
+
+            let prefixes = template_prefixes(name, creation, "parent-template");
+            let [submit, administer] = ["acl_submit_applications", "acl_administer_queue"]
+                .map(|key| self.list(&self.keys.key(&prefixes, key)));
+            let lists = Pool {
+                submit,
+                administer,
+                ..Pool::default()
+            };
+            self.mappings.parent_lists.insert(name.clone(), lists);
+        }
+        Ok(())
+    }
+
+    fn users(&mut self) -> Result<()> {
+        self.plan.any_user.max_running = self.keys.get("user.max-parallel-apps", count)?.flatten();
+        for key in self
+            .keys
+            .site
+            .keys()
+            .filter_map(|key| key.strip_prefix(PREFIX))
+        {
+            let user = key.strip_prefix("user.");
+            if let Some(user) = user.and_then(|it| it.strip_suffix(".max-parallel-apps")) {
+                let most = self
+                    .keys
+                    .get(key, count)?
+                    .map(|most| most.unwrap_or(u32::MAX));
+                self.plan.users.entry(user.into()).or_default().max_running = most;
+            }
+        }
+        Ok(())
+    }
+
+    fn placement(&mut self, path: &Path) -> Result<()> {
+        let is_json = self.keys.get("mapping-rule-format", |text| match text {
+            "json" | "legacy" => Ok(text == "json"),
+            _ => bail!("write json or legacy"),
+        })?;
+        let in_file = |name: &str| {
+            let bytes = read_bytes(&path.with_file_name("").join(name), LARGEST)?;
+            from_mappings::json(&text_of(&bytes[..], LARGEST)?)
+        };
+        let (key, parse): (_, &dyn Fn(&str) -> _) = match is_json {
+            None | Some(false) => ("queue-mappings", &from_mappings::legacy),
+            _ if self.keys.text("mapping-rule-json").is_some() => {
+                ("mapping-rule-json", &from_mappings::json)
+            }
+            _ => ("mapping-rule-json-file", &in_file),
+        };
+        self.mappings.overriding = self.keys.is_on("queue-mappings-override.enable")? == Some(true);
+        self.keys.get(key, |text| {
+            from_mappings::add(
+                parse(text)?,
+                &mut self.mappings,
+                &self.plan,
+                &mut self.notes,
+            )
+        })?;
+        Ok(())
+    }
+}
+
+/// Where the settings of one kind of queue that is made in `parent` may be, with the one that wins first.
+fn template_prefixes(parent: &PoolName, creation: Creation, kind: &str) -> Vec<String> {
+    let Creation::Flexible { depth } = creation else {
+        return vec![format!("{parent}.leaf-queue-template")];
     };
-    let target = target.strip_prefix("root.").unwrap_or(target);
-    let rule = match target.strip_suffix(".%user") {
-        Some(parent) => Rule {
-            parent: Some(simple(parent)?.into()),
-            ..Rule::new(Kind::NestedUser, true)
-        },
-        None => simple(target)?,
+    // A star stands for any one name, from the end of the path.
+    let paths = parent.lineage().enumerate().take(depth.saturating_add(1));
+    let paths =
+        Vec::from_iter(paths.map(|(stars, above)| format!("{above}{}", ".*".repeat(stars))));
+    let each = |kind| {
+        paths
+            .iter()
+            .map(move |path| format!("{path}.{FLEXIBLE}.{kind}"))
     };
-    Ok(Rule { only, ..rule })
+    each(kind).chain(each("template")).collect()
 }

@@ -5,21 +5,21 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roxmltree::Node;
 
-use super::super::placement::{Kind, Rule};
+use super::super::placement::{Kind, Placement, Rule};
 use super::super::plan::Bounds;
 use super::super::{Acl, Plan, Policy, Pool, PoolName, Portion};
 use super::{Notes, RESOURCES};
 use crate::input::Source;
 use crate::units::{Size, Span, Vcores};
 
-/// The elements that set something for every queue, or for the root, each with the one that does so
+/// The elements that set something for every queue (the root too), or for the root, each with the one that does so
 /// for a single queue.
 const FOR_ALL: [(&str, &str); 3] = [
     ("queueMaxAppsDefault", "maxRunningApps"),
     ("queueMaxResourcesDefault", "maxResources"),
     ("defaultQueueSchedulingPolicy", "schedulingPolicy"),
 ];
-const FOR_ROOT: [(&str, &str); 5] = [
+const FOR_ROOT: [(&str, &str); 4] = [
     (
         "defaultMinSharePreemptionTimeout",
         "minSharePreemptionTimeout",
@@ -33,7 +33,6 @@ const FOR_ROOT: [(&str, &str); 5] = [
         "defaultFairSharePreemptionThreshold",
         "fairSharePreemptionThreshold",
     ),
-    ("defaultQueueSchedulingPolicy", "schedulingPolicy"),
 ];
 /// These are about applications' masters and containers, and Hadoop's reservation system.
 const FOR_CLUSTERS: [&str; 11] = [
@@ -60,18 +59,14 @@ pub fn read(top: Node, source: &Source) -> Result<Plan> {
     for element in elements(top) {
         match element.tag_name().name() {
             "queue" | "pool" => reader.queue(element, None)?,
-            "queuePlacementPolicy" => {
-                for rule in elements(element) {
-                    let added = read_rule(rule, 0).and_then(|it| reader.plan.placement.add(it));
-                    reader.at(rule, added)?;
-                }
-            }
+            "queuePlacementPolicy" => reader.placement(element)?,
             _ => {
                 let read = reader.global(element, &mut for_root);
                 reader.at(element, read)?
             }
         }
     }
+    let for_root = for_root.or(&reader.plan.defaults);
     let root = reader.plan.declare(&PoolName::root())?;
     *root = root.or(&for_root);
     root.parent = Some(true);
@@ -110,18 +105,47 @@ impl Reader<'_> {
             .about(&remark, self.source.at(element.range().start));
     }
 
+    fn placement(&mut self, policy: Node) -> Result<()> {
+        // Of several policies, the last one counts.
+        self.plan.placement = Placement {
+            from_fair: true,
+            ..Placement::default()
+        };
+        for element in elements(policy) {
+            if !is_rule(&element) {
+                self.pass_over(element);
+            } else if self.plan.placement.rules.last().is_some_and(Rule::is_last) {
+                let remark = "no job reaches these placement rules, so they are dropped";
+                self.notes
+                    .about(remark, self.source.at(element.range().start));
+            } else {
+                let added = read_rule(element, 0).and_then(|rule| self.plan.placement.add(rule));
+                self.at(element, added)?;
+            }
+        }
+        let first = self.plan.placement.rules.first().map(drop);
+        self.at(
+            policy,
+            first.context("there is no rule: add one, or remove the element"),
+        )
+    }
+
+    /// Says whether `element` is a setting of ours, which for one queue is called `tag`.
+    fn set(&mut self, pool: &mut Pool, tag: &str, element: Node) -> Result<bool> {
+        let place = self.source.at(element.range().start);
+        set(pool, tag, &text_in(element), &place, &mut self.notes)
+    }
+
     fn global(&mut self, element: Node, for_root: &mut Pool) -> Result<()> {
         let (tag, text) = (element.tag_name().name(), text_in(element));
-        let mut known = false;
-        for (table, pool) in [
-            (&FOR_ALL[..], &mut self.plan.defaults),
-            (&FOR_ROOT[..], for_root),
-        ] {
+        let (mut known, mut for_all) = (false, self.plan.defaults.clone());
+        for (table, pool) in [(&FOR_ALL[..], &mut for_all), (&FOR_ROOT[..], for_root)] {
             if let Some((_, key)) = table.iter().find(|(name, _)| *name == tag) {
-                known = set(pool, key, &text)?;
+                known = self.set(pool, key, element)?;
                 pool.validate()?;
             }
         }
+        self.plan.defaults = for_all;
         match tag {
             _ if known => {}
             "userMaxAppsDefault" => self.plan.any_user.max_running = count(&text)?,
@@ -163,12 +187,17 @@ impl Reader<'_> {
             match inner.tag_name().name() {
                 "queue" | "pool" => self.queue(inner, Some(&name))?,
                 "maxChildResources" => {
-                    let template = self.plan.templates.entry(name.clone()).or_default();
-                    let read = set(template, "maxResources", &text_in(inner));
+                    let mut template = Pool::default();
+                    let read = self.set(&mut template, "maxResources", inner);
                     self.at(inner, read)?;
+                    self.plan.templates.insert(name.clone(), template);
                 }
-                tag if self.at(inner, set(&mut pool, tag, &text_in(inner)))? => {}
-                _ => self.pass_over(inner),
+                tag => {
+                    let read = self.set(&mut pool, tag, inner);
+                    if !self.at(inner, read)? {
+                        self.pass_over(inner);
+                    }
+                }
             }
         }
         // Hadoop only warns of a minimum above the maximum, and goes by the maximum.
@@ -181,9 +210,8 @@ impl Reader<'_> {
     }
 }
 
-/// Says whether `tag` is a setting of ours.
-fn set(pool: &mut Pool, tag: &str, raw: &str) -> Result<bool> {
-    let text = raw.trim();
+fn set(pool: &mut Pool, tag: &str, raw: &str, place: &str, notes: &mut Notes) -> Result<bool> {
+    let (text, mut unknown) = (raw.trim(), Vec::new());
     let number = || {
         text.parse::<f64>()
             .ok()
@@ -196,21 +224,24 @@ fn set(pool: &mut Pool, tag: &str, raw: &str) -> Result<bool> {
     };
     match tag {
         "weight" => pool.weight = Some(number()?),
-        "minResources" => pool.set_minimums(resources(text)?),
-        "maxResources" => pool.set_maximums(resources(text)?),
+        "minResources" => pool.set_minimums(resources(text, &mut unknown)?),
+        "maxResources" => pool.set_maximums(resources(text, &mut unknown)?),
         "maxRunningApps" => pool.max_running = Some(count(text)?.unwrap_or(u32::MAX)),
         "schedulingPolicy" | "schedulingMode" => pool.policy = Some(policy(text)?),
-        "aclSubmitApps" => pool.submit = Some(Acl::from_hadoop(raw)),
-        "aclAdministerApps" => pool.administer = Some(Acl::from_hadoop(raw)),
+        "aclSubmitApps" => pool.submit = Some(Acl::from_hadoop(raw, place, notes)),
+        "aclAdministerApps" => pool.administer = Some(Acl::from_hadoop(raw, place, notes)),
         "minSharePreemptionTimeout" => pool.min_share_timeout = timeout()?,
         "fairSharePreemptionTimeout" => pool.fair_share_timeout = timeout()?,
-        "fairSharePreemptionThreshold" => pool.fair_share_threshold = Some(number()?),
+        "fairSharePreemptionThreshold" => {
+            pool.fair_share_threshold = Some(number()?.clamp(0.0, 1.0))
+        }
         "allowPreemptionFrom" => pool.preemptible = Some(flag(text)?),
         "label" | "labelPolicy" if text.is_empty() => {}
         "label" => pool.label = Some(text.parse()?),
         "labelPolicy" => pool.label_policy = Some(text.parse()?),
         _ => return Ok(false),
     }
+    notes.unknown_resources(unknown);
     Ok(true)
 }
 
@@ -236,10 +267,12 @@ fn policy(text: &str) -> Result<Policy> {
     }
 }
 
-/// From `1024 mb, 2 vcores`, `50% cpu, 25% memory`, `50%` or `vcores=2, memory-mb=1024`.
-pub(super) fn resources(text: &str) -> Result<Bounds> {
+/// From `1024 mb, 2 vcores`, `50% cpu, 25% memory`, `50%` or `vcores=2, memory-mb=1024`. The names of
+/// other resources go to `unknown`.
+pub(super) fn resources(text: &str, unknown: &mut Vec<String>) -> Result<Bounds> {
     let (text, mut bounds) = (text.to_lowercase(), [None; 3]);
-    let form = r"([a-z][a-z./-]*)\s*=\s*([0-9.]+\s*(?:%|[kmgt]i?b?\b)?)|([0-9.]+\s*%?)\s*([a-z]*)";
+    let form =
+        r"([a-z][a-z0-9_./-]*)\s*=\s*([0-9.]+\s*(?:%|[kmgt]i?b?\b)?)|([0-9.]+\s*%?)\s*([a-z]*)";
     let form = regex_lite::Regex::new(form)?;
     let refusal = || anyhow!("{text:?} is not such as \"1024 mb, 2 vcores\" or \"50%\"");
     let rest = form.replace_all(&text, "");
@@ -260,8 +293,11 @@ pub(super) fn resources(text: &str) -> Result<Bounds> {
             "mb" | "memory" | "memory-mb" => 1..2,
             "yarn.io/gpu" => 2..3,
             "" if value.ends_with('%') => 0..3,
-            // MapR counts disks, which we do not.
-            "disks" => continue,
+            // MapR counts disks, and a cluster may declare resources of its own.
+            _ if name == "disks" || found.get(1).is_some() => {
+                unknown.push(name.into());
+                continue;
+            }
             _ => bail!(refusal()),
         };
         for at in resources {
@@ -319,16 +355,24 @@ impl Pool {
     }
 }
 
+fn is_rule(element: &Node) -> bool {
+    element.tag_name().name().eq_ignore_ascii_case("rule")
+}
+
 fn read_rule(element: Node, depth: usize) -> Result<Rule> {
     let kind = Kind::named(element.attribute("name").unwrap_or("").trim())?;
     let create = element.attribute("create").map_or(Ok(true), flag)?;
-    let inner = elements(element).next().filter(|_| depth == 0);
+    let inner = elements(element)
+        .filter(is_rule)
+        .last()
+        .filter(|_| depth == 0);
     let parent = inner.map(|inner| read_rule(inner, 1)).transpose()?;
     let kind = match (kind, &parent) {
         (Kind::User, Some(_)) => Kind::NestedUser,
         _ => kind,
     };
-    let pool = element.attribute("queue").filter(|_| kind == Kind::Default);
+    let pool = element.attribute("queue");
+    let pool = pool.filter(|name| kind == Kind::Default && !name.is_empty());
     Ok(Rule {
         pool: pool.map(str::parse).transpose()?,
         parent: parent.map(Box::new),

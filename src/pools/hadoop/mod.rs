@@ -1,13 +1,17 @@
 //! Hadoop's scheduler files, read and written.
 
+mod capacity;
 mod from_capacity;
 mod from_fair;
+mod from_mappings;
 #[cfg(test)]
 mod tests;
 mod to_capacity;
 mod to_fair;
+mod to_fair_rules;
+mod to_mappings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -81,7 +85,7 @@ impl Plan {
     }
 }
 
-/// Remarks, each made once, with the places that it is about.
+/// Remarks, each made once, with all of the places that it is about.
 #[derive(Default)]
 struct Notes(BTreeMap<String, Vec<String>>);
 
@@ -91,9 +95,14 @@ impl Notes {
     }
 
     fn about(&mut self, remark: &str, place: impl ToString) {
-        let (places, place) = (self.0.entry(remark.into()).or_default(), place.to_string());
-        if places.last() != Some(&place) {
-            places.push(place);
+        let places = self.0.entry(remark.into()).or_default();
+        places.push(place.to_string());
+    }
+
+    fn unknown_resources(&mut self, names: Vec<String>) {
+        for name in names {
+            let remark = "amounts of these resources have no effect here, and are not exported";
+            self.about(remark, name);
         }
     }
 
@@ -106,14 +115,13 @@ impl Notes {
     }
 
     fn into_lines(self) -> Vec<String> {
-        let line = |(remark, places): (String, Vec<String>)| match places.len() {
-            0 => remark,
-            1..=3 => format!("{remark} ({})", places.join(", ")),
-            count => format!(
-                "{remark} ({} and {} more)",
-                places[..3].join(", "),
-                count - 3
-            ),
+        let line = |(remark, mut places): (String, Vec<String>)| {
+            let mut seen = HashSet::new();
+            places.retain(|place| seen.insert(place.clone()));
+            match places.is_empty() {
+                true => remark,
+                false => format!("{remark} ({})", places.join(", ")),
+            }
         };
         self.0.into_iter().map(line).collect()
     }
@@ -138,19 +146,20 @@ fn escaped(text: &str) -> String {
 
 impl Acl {
     /// From `user,user group,group`. A list of groups alone starts with the space.
-    fn from_hadoop(text: &str) -> Self {
-        // An editor that puts the list on a line of its own means nothing by the indentation.
-        let text = if text.contains('\n') {
-            text.trim()
-        } else {
-            text
-        };
+    fn from_hadoop(text: &str, place: &str, notes: &mut Notes) -> Self {
         if acl::is_open(text) {
             return Self::everybody();
         }
         let [users, groups] = acl::halves(text);
-        let users = users.filter(|name| *name != "*").map(String::from);
-        Self(users.chain(groups.map(|name| format!("@{name}"))).collect())
+        let users = users.filter(|name| *name != "*" && !name.starts_with('@'));
+        let groups = groups.map(|name| format!("@{name}"));
+        let list = Self(users.map(String::from).chain(groups).collect());
+        if text.trim_start_matches('\r').starts_with("\n ") && !list.0.is_empty() {
+            let remark =
+                "as in Hadoop, a list that is indented on a line of its own names only groups";
+            notes.about(remark, place);
+        }
+        list
     }
 
     fn to_hadoop(&self, notes: &mut Notes) -> String {

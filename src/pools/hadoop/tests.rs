@@ -36,7 +36,7 @@ fn a_fair_scheduler_file_reads_whole() {
     );
     assert_eq!(
         settings(&plan, "root"),
-        "{submit:[],fair-share-timeout:5m,parent:true}"
+        "{max-running:20,submit:[],fair-share-timeout:5m,parent:true}"
     );
     assert_eq!(
         ["etl", "u"].map(|it| plan.user(it).max_running),
@@ -68,9 +68,133 @@ fn a_capacity_scheduler_file_reads_whole() {
     );
     assert_eq!(settings(&plan, "default"), "{weight:30.0,label:gpu}");
     assert_eq!(lands(&plan, "loader", "g").unwrap(), "root.etl.night");
-    assert_eq!(lands(&plan, "u", "g staff").unwrap(), "root.etl.u");
+    assert_eq!(lands(&plan, "night", "g staff").unwrap(), "root.etl.night");
+    // No pool is made on the fly in that parent, so the rule falls back.
+    assert_eq!(lands(&plan, "u", "g staff").unwrap(), "root.default");
     assert_eq!(lands(&plan, "u", "g").unwrap(), "root.default");
     assert!(plan.notes[0].contains("maximum-am-resource-percent"));
+}
+
+macro_rules! sample {
+    ($name:literal) => {
+        plan(include_str!(concat!(
+            "../../../tests/samples/schedulers/",
+            $name
+        )))
+    };
+}
+
+fn capacity_file(properties: &[(&str, &str)]) -> String {
+    let property = |(key, value): &(&str, &str)| {
+        format!(
+            "<property><name>yarn.scheduler.capacity.{key}</name><value>{value}</value></property>\n"
+        )
+    };
+    let body = String::from_iter(properties.iter().map(property));
+    format!("<configuration>\n{body}</configuration>")
+}
+
+#[test]
+fn mapping_rules_find_short_names_make_pools_and_change_the_default() {
+    let nested = sample!("capacity-short-names.xml");
+    assert_eq!(lands(&nested, "u", "eng").unwrap(), "root.units.eng");
+    assert_eq!(lands(&nested, "u", "staff"), None);
+    let named = |pool: &str| {
+        let (name, groups) = ("u", &[]);
+        let landing = nested.place(Person { name, groups }, pool.parse().ok().as_ref());
+        landing.pool.map(|pool| pool.to_string())
+    };
+    assert_eq!(named("ops").unwrap(), "root.units.ops");
+    assert_eq!(named("unknown"), None);
+
+    let made = sample!("capacity-group-in-parent.xml");
+    assert_eq!(lands(&made, "u", "eng").unwrap(), "root.units.eng");
+    assert_eq!(
+        settings(&made, "units.eng"),
+        "{weight:5.0,max-vcores:50%,max-memory:50%,max-gpus:50%,max-running:7}"
+    );
+    let changed = sample!("capacity-set-default.xml");
+    assert_eq!(lands(&changed, "ann", "g").unwrap(), "root.batch");
+    assert_eq!(lands(&changed, "bo", "g").unwrap(), "root.default");
+    assert!(changed.notes[0].contains("an application's name"));
+    let json = serde_json::to_string(&changed).unwrap();
+    assert_eq!(serde_json::from_str::<Plan>(&json).unwrap(), changed);
+}
+
+#[test]
+fn mapping_rules_in_a_file_of_their_own_are_read_or_the_whole_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = capacity_file(&[
+        ("root.queues", "default"),
+        ("mapping-rule-format", "json"),
+        ("mapping-rule-json-file", "rules.json"),
+    ]);
+    let read = || parse(&text, &folder.path().join("capacity-scheduler.xml"));
+    assert!(read().unwrap_err().to_string().contains("rules.json"));
+    let rules = r#"{"rules": [{"type": "user", "matches": "*", "policy": "reject"}]}"#;
+    std::fs::write(folder.path().join("rules.json"), rules).unwrap();
+    assert_eq!(lands(&read().unwrap(), "u", "g"), None);
+}
+
+#[test]
+fn amounts_come_first_then_percentages_then_weights() {
+    let shares = sample!("capacity-mixed-modes.xml").steady_shares(TOTAL, []);
+    let gib = |name: &str| shares[name].memory().0 as f64 / f64::from(1 << 30);
+    assert_eq!(
+        ["root.fixed", "root.half", "root.default", "root.spare"].map(gib),
+        [8.0, 46.0, 34.5, 11.5]
+    );
+    let notes = sample!("capacity-vectors.xml").notes;
+    assert!(
+        notes[0].ends_with("as memory is in these queues (root.units)"),
+        "{notes:?}"
+    );
+}
+
+#[test]
+fn a_queue_may_lift_what_it_inherits() {
+    let plan = plan(&capacity_file(&[
+        ("root.queues", "a,b"),
+        ("root.maximum-application-lifetime", "60"),
+        ("root.disable_preemption", "true"),
+        ("root.b.maximum-application-lifetime", "0"),
+        ("root.b.disable_preemption", "false"),
+    ]));
+    assert_eq!(
+        ["root", "a", "b"].map(|it| settings(&plan, it)),
+        [
+            "{parent:true}",
+            "{max-time:1m,preemptible:false}",
+            "{preemptible:true}"
+        ]
+    );
+}
+
+#[test]
+fn every_key_without_effect_is_listed_and_the_limits_stand_apart() {
+    let others = Vec::from_iter((0..9).map(|n| format!("other-{n}")));
+    let mut properties = vec![("root.queues", "a"), ("root.a.user-limit-factor", "0.25")];
+    properties.extend(others.iter().map(|key| (key.as_str(), "1")));
+    let notes = plan(&capacity_file(&properties)).notes;
+    assert!(
+        notes[0].starts_with("these limits") && notes[0].ends_with("(root.a.user-limit-factor)")
+    );
+    assert!(notes[1].ends_with(&format!("({})", others.join(", "))));
+}
+
+#[test]
+fn a_fair_rule_that_no_job_reaches_is_dropped_with_a_warning() {
+    let plan = sample!("fair-unreachable-rule.xml");
+    assert_eq!(lands(&plan, "u", "g").unwrap(), "root.users.u");
+    assert!(plan.notes[0].ends_with("dropped (p:8)"), "{:?}", plan.notes);
+}
+
+#[test]
+fn an_empty_xml_file_is_refused() {
+    for text in ["", " \r\n\t"] {
+        let refusal = parse(text, Path::new("fair-scheduler.xml")).unwrap_err();
+        assert!(refusal.to_string().contains("is empty"), "{refusal}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::super::placement::{Kind, Rule};
 use super::super::plan::Bounds;
 use super::super::{Plan, Policy, Pool, PoolName, Portion};
-use super::{Notes, RESOURCES, escaped};
+use super::{Notes, RESOURCES, escaped, to_fair_rules};
 use crate::units::Span;
 
 const NO_SUCH_SETTING: [&str; 5] = [
@@ -15,6 +15,9 @@ const NO_SUCH_SETTING: [&str; 5] = [
     "default-memory",
     "preemption-grace",
 ];
+
+const NO_DRF_BELOW_FAIR: &str =
+    "drf is written as fair, because Hadoop allows no drf below a fair parent";
 
 pub fn write(plan: &Plan, notes: &mut Notes) -> String {
     let mut writer = Writer {
@@ -62,10 +65,14 @@ impl Writer<'_> {
         let (plan, defaults) = (self.plan, &self.plan.defaults);
         self.queue(&PoolName::root());
         let policy = defaults.policy.filter(|policy| *policy != Policy::Fifo);
-        self.element(
-            "defaultQueueSchedulingPolicy",
-            Some(policy.unwrap_or_default().name()),
-        );
+        // Hadoop would make no drf queue in a fair parent, and refuse the job instead.
+        let mut parents = plan.pools.keys().filter(|name| plan.is_parent(name));
+        let mut for_new = policy.unwrap_or_default();
+        if for_new == Policy::Drf && parents.any(|name| plan.policy(name) == Policy::Fair) {
+            self.notes.about(NO_DRF_BELOW_FAIR, "pools made on the fly");
+            for_new = Policy::Fair;
+        }
+        self.element("defaultQueueSchedulingPolicy", Some(for_new.name()));
         self.element("queueMaxAppsDefault", defaults.max_running.map(count));
         self.resources(
             "queueMaxResourcesDefault",
@@ -86,15 +93,7 @@ impl Writer<'_> {
             });
         }
         self.within("queuePlacementPolicy", "", |writer| {
-            let mut rules = plan.placement.as_rules();
-            if rules.iter().any(|rule| rule.only.is_some()) {
-                (writer.notes).say("left out: placement rules that are for some users only");
-                rules.retain(|rule| rule.only.is_none());
-            }
-            // Hadoop refuses a list that a job could get to the end of.
-            if !rules.last().is_some_and(Rule::is_last) {
-                rules.push(Rule::new(Kind::Reject, true));
-            }
+            let rules = to_fair_rules::rules(plan, writer.notes);
             rules.iter().for_each(|rule| writer.rule(rule));
         });
     }
@@ -142,21 +141,22 @@ impl Writer<'_> {
         self.element("weight", Some(pool.weight()));
         self.resources("minResources", pool.minimums(), name);
         self.resources("maxResources", pool.maximums(), name);
+        // Hadoop would apply the defaults to the root too.
+        if name.is_root() && pool.maximums() == [None; 3] && plan.defaults.maximums() != [None; 3] {
+            self.element("maxResources", Some("100%"));
+        }
         if let Some(template) = plan.templates.get(name) {
-            self.resources("maxChildResources", template.maximums(), name);
+            let maximums = template.or(&plan.defaults).maximums();
+            self.resources("maxChildResources", maximums, name);
             self.leave_out_of_new_queues(template.clone(), name);
         }
-        // Hadoop would apply the default to the root too.
         let unbound = plan.defaults.max_running.map(|_| u32::MAX);
         self.element("maxRunningApps", pool.max_running.or(unbound).map(count));
 
         let is_fair = |above: PoolName| plan.policy(&above) == Policy::Fair;
         let policy = match plan.policy(name) {
             Policy::Drf if name.lineage().any(is_fair) => {
-                (self.notes).about(
-                    "drf is written as fair, because Hadoop allows no drf below a fair parent",
-                    name,
-                );
+                self.notes.about(NO_DRF_BELOW_FAIR, name);
                 Policy::Fair
             }
             policy => policy,
