@@ -43,6 +43,7 @@ mod yarn_pages;
 mod yarn_pools;
 mod yarn_protocol;
 mod yarn_recovery;
+mod yarn_schedulers;
 mod yarn_services;
 mod yarn_sign_in;
 mod yarn_tls;
