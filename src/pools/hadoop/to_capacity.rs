@@ -199,13 +199,10 @@ impl Writer<'_> {
                     Some(depth),
                 );
                 self.set(&format!("{parent}.{FLEXIBLE}.max-queues"), Some(MOST_POOLS));
-                if depth > 1 {
-                    let key = format!("{parent}.*.{FLEXIBLE}.leaf-template.ordering-policy");
-                    self.set(&key, Some("fair"));
-                    if self.plan.defaults != Pool::default() {
-                        let remark = "left out for pools in a parent that is itself made on the fly: [defaults]";
-                        self.notes.say(remark);
-                    }
+                if depth > 1 && self.plan.defaults != Pool::default() {
+                    let remark =
+                        "left out for pools in a parent that is itself made on the fly: [defaults]";
+                    self.notes.say(remark);
                 }
                 ["template", "leaf-template"].map(|it| format!("{parent}.{FLEXIBLE}.{it}"))
             }
@@ -291,7 +288,17 @@ impl Writer<'_> {
             Policy::Fifo => "fifo",
             Policy::Drf | Policy::Fair => "fair",
         };
-        self.set(&key("ordering-policy"), Some(ordering));
+        // Hadoop keeps a template's keys when the leaf has gone. If it then makes a parent of that
+        // name, a leaf's ordering policy stops the scheduler.
+        let creation = name.parent().and_then(|it| self.creation.get(&it));
+        if plan.is_declared(name) || !matches!(creation, Some(Creation::Flexible { depth: 2.. })) {
+            self.set(&key("ordering-policy"), Some(ordering));
+        } else if ordering != "fifo" {
+            self.notes.about(
+                "within a pool that is made on the fly, jobs go by fifo",
+                place,
+            );
+        }
         // By default Hadoop lends no idle share to a single user.
         self.set(&key("user-limit-factor"), Some(100_000));
         let both = pool.max_queued.zip(pool.max_running);
