@@ -75,18 +75,21 @@ pub(super) fn services(folder: Option<&Folder>, config: &Config) -> Result<Servi
 }
 
 /// Brings the files that a ResourceManager reads up to date with `set`.
-pub(super) fn export(folder: &Folder, config: &Config, set: &str) -> Result<()> {
+pub(super) fn export(folder: &Folder, config: &Config, set: &str) -> Result<Vec<String>> {
     let plan = stored(folder)?.with_set(set)?;
+    let mut warnings = Vec::new();
     for (format, path) in [
         (Format::Fair, &config.pools.export_fair),
         (Format::Capacity, &config.pools.export_capacity),
     ] {
         if let Some(path) = path {
-            replace(path, &plan.export(format).xml)
-                .with_context(|| format!("cannot write the export {}", path.display()))?;
+            let (export, shown) = (plan.export(format), path.display());
+            replace(path, &export.xml)
+                .with_context(|| format!("cannot write the export {shown}"))?;
+            warnings.extend(export.notes.iter().map(|note| format!("{shown}: {note}")));
         }
     }
-    Ok(())
+    Ok(warnings)
 }
 
 /// The folder may be Hadoop's own, so nothing that is already there is opened for writing.

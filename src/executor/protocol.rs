@@ -50,7 +50,7 @@ pub enum Request {
     Rivals,
     /// Give these pools' cgroups their numbers, and remove the others' if they are empty.
     Shape(Vec<Branch>),
-    /// Write the pools, with this set, where the config says.
+    /// Write the pools, with this set, where the config says. Replies with the exports' warnings.
     ExportPools { set: String },
     /// Empty YARN's local directories.
     Vacate,

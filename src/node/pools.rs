@@ -189,7 +189,10 @@ impl Node {
         match (set, config.export_fair.or(config.export_capacity)) {
             (Some(set), Some(_)) => {
                 let exported = self.executor.ask(&Request::ExportPools { set }).await;
-                exported.inspect_err(|_| self.state().pools.export_due = true)
+                let warnings: Vec<String> =
+                    exported.inspect_err(|_| self.state().pools.export_due = true)?;
+                warnings.iter().for_each(|it| tracing::warn!("{it}"));
+                Ok(())
             }
             _ => Ok(()),
         }

@@ -101,7 +101,7 @@ impl FromStr for PoolName {
     fn from_str(text: &str) -> Result<Self> {
         match text.trim() {
             ROOT => Ok(Self::root()),
-            path => Self::root().join(path.strip_prefix("root.").unwrap_or(path)),
+            path => Self::root().join(path.trim_prefix("root.")),
         }
     }
 }

@@ -116,7 +116,7 @@ impl Writer<'_> {
         let Expression::Label(label) = self.plan.label_for(name, None)? else {
             return None;
         };
-        let role = label.strip_prefix("dedicated=").unwrap_or(&label);
+        let role = label.trim_prefix("dedicated=");
         let plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
         role.chars().all(plain).then(|| role.into())
     }
