@@ -16,7 +16,11 @@ impl Cluster {
         Java {
             child: command
                 .env("HADOOP_USER_NAME", "ann")
-                .args(arguments)
+                .arg(arguments[0])
+                // On Java 25, Hadoop 3.5's master makes the output directory on a thread that has lost the
+                // submitter's identity, and so as its Unix user, under any NodeManager.
+                .arg("-Dyarn.app.mapreduce.am.env.HADOOP_USER_NAME=ann")
+                .args(&arguments[1..])
                 .spawn()
                 .unwrap(),
             log,
