@@ -98,6 +98,19 @@ fn however_a_job_is_stopped_each_process_gets_one_term_and_the_grace() {
 }
 
 #[test]
+fn after_term_the_grace_applies_even_if_the_command_exits_0() {
+    let Some(host) = Sandbox::new(ROOMY) else {
+        return;
+    };
+    let script = "trap 'exit 0' TERM; (trap '' TERM; echo >up; exec sleep 1000) & wait";
+    let running = host.nodeward("exec --grace 200ms").sh(script).start();
+    host.written("up");
+    running.process.signal(Signal::TERM);
+    let ended = running.finish().succeeds().says(&["the grace ran out"]);
+    assert!(!ended.stderr.contains("idle"), "{}", ended.stderr);
+}
+
+#[test]
 fn a_killed_job_that_exits_0_has_failed_for_wait_and_after_alike() {
     let Some(host) = Sandbox::new(ROOMY) else {
         return;

@@ -1,5 +1,6 @@
 //! The requests about containers.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -311,7 +312,8 @@ pub(super) async fn wait_for_all(
     caller: Caller,
     JsonBody(body): JsonBody<WaitBody>,
 ) -> Answer<Response> {
-    body.ids.iter().try_for_each(|id| node.job(id).map(drop))?;
+    let ids = BTreeSet::from_iter(body.ids);
+    ids.iter().try_for_each(|id| node.job(id).map(drop))?;
     let line = |id| {
         let node = node.clone();
         async move {
@@ -319,7 +321,7 @@ pub(super) async fn wait_for_all(
             anyhow::Ok(serde_json::to_string(&node.container(caller, &id)?)? + "\n")
         }
     };
-    let lines = FuturesUnordered::from_iter(body.ids.into_iter().map(line));
+    let lines = FuturesUnordered::from_iter(ids.into_iter().map(line));
     let kind = [(header::CONTENT_TYPE, "application/x-ndjson")];
     Ok((kind, Body::from_stream(lines)).into_response())
 }

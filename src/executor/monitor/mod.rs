@@ -100,7 +100,7 @@ pub(super) struct Monitor<'a> {
     kill_at: Option<Instant>,
     kills_sent: usize,
     had_grace: bool,
-    /// The last signal that ends a process which somebody has had us pass on.
+    /// A signal to end that the job has been sent. Of several, TERM counts, because every process got it.
     interrupted_by: Option<Signal>,
     /// Whether Ctrl-Z has stopped the container's processes.
     suspended: bool,

@@ -83,6 +83,7 @@ impl Monitor<'_> {
             return;
         }
         match (self.main_has_ended(), signal) {
+            (false, _) if self.interrupted_by == Some(Signal::TERM) => {}
             (false, _) => self.interrupted_by = Some(signal),
             (true, Signal::KILL) => self.stop(Reason::Killed, None, Duration::ZERO),
             (true, _) => self.stop(Reason::Killed, None, self.container.made.limits.grace.0),
@@ -128,13 +129,13 @@ impl Monitor<'_> {
             // With no cgroup, it would count as one of the container's processes.
             self.watcher = None;
         }
-        match self.interrupted_by.filter(|_| !self.main_has_succeeded()) {
+        match self.interrupted_by {
             // Every process has had its TERM, and a second one could cut its clean-up short.
             Some(Signal::TERM) => return self.begin_stopping(None, grace),
-            Some(_) => return self.terminate(grace),
+            Some(_) if !self.main_has_succeeded() => return self.terminate(grace),
             // As on the NodeManager.
-            None if made.service == Service::Yarn => return self.terminate(grace),
-            None => {}
+            _ if made.service == Service::Yarn => return self.terminate(grace),
+            _ => {}
         }
         let now = Instant::now();
         let cpu_seconds = || made.cgroup.usage().cpu_seconds.unwrap_or(0.0);
