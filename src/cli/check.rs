@@ -58,7 +58,8 @@ pub fn main(format: Format, config: Option<&Path>) -> Result<i32> {
 }
 
 fn examine(config: &Config) -> Result<Report> {
-    crate::executor::require_trusted_if_root(config)?;
+    let agent = nix::unistd::geteuid().is_root().then(Identity::of_agent);
+    crate::executor::require_trusted(config, agent.transpose()?.as_ref())?;
     let (placement, capacity) = crate::executor::tree::trial(config)?;
     let inventory = probe::ask(&config.gpu.nvml_library, None).inventory;
     let settings = config.values().into_iter().map(|(key, value)| {

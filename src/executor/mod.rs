@@ -35,4 +35,4 @@ pub mod web_secrets;
 pub use exec::exec;
 pub use server::Server;
 pub use start::PLAIN_PATH;
-pub use trust::require_trusted_if_root;
+pub use trust::{require_trusted, require_trusted_if_root};

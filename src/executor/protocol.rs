@@ -105,6 +105,8 @@ pub enum Command {
     Preempt(crate::units::Span),
     /// Send TERM to every process, or another signal to the command's process group.
     Signal(i32),
+    /// Give the job at most this grace from now on. Follows a `Signal` that is not from its owner.
+    LimitGrace(crate::units::Span),
     /// The terminal has sent the command this signal itself.
     Typed(i32),
     /// Stop every process, until `Resume` or until the sender is gone.

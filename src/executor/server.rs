@@ -316,6 +316,10 @@ impl Server {
                 agent_starting || new.yarn_kerberos == old.yarn_kerberos,
                 "hadoop.security.authentication changes only when the agent is restarted"
             );
+            ensure!(
+                agent_starting || new.yarn.open_logs == old.yarn.open_logs,
+                "yarn.open-logs changes only when the agent is restarted"
+            );
             let plan = new.load_pools()?;
             let before = super::pools::stored(&self.folder).ok();
             super::pools::store(&self.folder, plan.as_ref())

@@ -154,8 +154,8 @@ fn included_by(file: &Path) -> Option<Vec<PathBuf>> {
     Some(site.ok()?.files().to_vec())
 }
 
-/// For the executor, which knows the agent's account if it is root.
-pub(super) fn require_trusted(config: &Config, agent: Option<&Identity>) -> Result<()> {
+/// For the executor and `check`, which know the agent's account if they are root.
+pub fn require_trusted(config: &Config, agent: Option<&Identity>) -> Result<()> {
     relied_on(config).try_for_each(|file| require_irreplaceable(file, agent))?;
     let included = config.pools.file.as_deref().and_then(included_by);
     (included.iter().flatten()).try_for_each(|file| require_irreplaceable(file, agent))

@@ -371,11 +371,17 @@ impl Node {
         self.with_live(id, |live| {
             let job = &mut live.job;
             let cap = plan.grace_cap(job.pool.as_ref()?);
-            if job.stop_asked && job.stop_grace.is_none() && job.limits.grace > cap {
+            if job.limits.grace <= cap || job.stop_grace.is_some() {
+                return None;
+            }
+            if job.stop_asked {
                 job.stop_grace = Some(cap);
                 // If this fails, the monitor keeps the time all the same.
                 let _ = self.store.put(&key(JOB, id), job);
+                // A monitor from before an upgrade knows no other way to shorten a stop.
                 live.send(Command::Preempt(cap));
+            } else if job.end_signalled {
+                live.send(Command::LimitGrace(cap));
             }
             Some(())
         });

@@ -64,6 +64,22 @@ fn a_leftover_may_work_on_and_an_idle_one_is_stopped_and_named() {
 }
 
 #[test]
+fn a_leftover_that_waits_for_a_slow_reader_is_not_idle() {
+    let Some(host) = Sandbox::new(ROOMY) else {
+        return;
+    };
+    let _agent = host.start_agent();
+    let slow = ["exec", "run"].map(|verb| {
+        let job = format!("nodeward {verb} --user {ALICE} -- sh -c 'head -c 3000000 /dev/zero &'");
+        host.shell(&format!("{job} | {{ sleep 11; wc -c; }}"))
+            .start()
+    });
+    for reader in slow {
+        assert_eq!(reader.finish().prints("3000000\n").stderr, "");
+    }
+}
+
+#[test]
 fn however_a_job_is_stopped_each_process_gets_one_term_and_the_grace() {
     let Some(host) = Sandbox::new(ROOMY) else {
         return;
@@ -239,6 +255,16 @@ fn a_long_grace_counts_for_30_s_against_max_time_an_administrator_and_a_drain() 
     let _own = host.nodeward_as(ALICE, &format!("kill {drained}")).start();
     host.stop_job(&killed);
     host.stop_job(&lenient);
+    let script = "(trap '' TERM; echo >e; exec sleep 1000) & wait";
+    let signalled = host.submit("--grace 30d --pool plain", script);
+    host.written("e");
+    let mut signal = host.nodeward(&format!("kill --signal TERM {signalled}"));
+    signal.finish().succeeds();
+    wait_until("it to be stopping", || {
+        host.show(&signalled)["remaining_pids"]
+            .as_array()
+            .is_some_and(|pids| !pids.is_empty())
+    });
     agent.kill();
     let _agent = host.start_agent();
     // Late enough that the others' ends cannot be the drain's doing.
@@ -249,6 +275,6 @@ fn a_long_grace_counts_for_30_s_against_max_time_an_administrator_and_a_drain() 
     assert_eq!(outcome(&host.ended(&timed)), ("time-limit", Some(137)));
     let at = |id: &str| host.ended(id)["finished_at_ms"].as_u64().unwrap();
     assert_eq!(outcome(&host.ended(&drained)), ("killed", Some(137)));
-    assert!(at(&drained) > at(&killed).max(at(&timed)) + 5000);
+    assert!(at(&drained) > at(&killed).max(at(&timed)).max(at(&signalled)) + 5000);
     assert_eq!(host.show(&lenient)["state"], "running");
 }

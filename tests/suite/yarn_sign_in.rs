@@ -249,6 +249,8 @@ fn under_kerberos_a_users_logs_are_closed_to_others_unless_opened() {
     worker.host.configure(&format!(
         "[yarn]\nconf-dir = {conf_dir:?}\nopen-logs = true\n"
     ));
+    let reload = worker.host.nodeward("reload").finish();
+    reload.refuses(&["open-logs", "restarted"]);
     worker.restart();
     expect(&worker, None, None);
     assert_warns(&worker, "anybody under any name");

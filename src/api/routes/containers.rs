@@ -359,10 +359,10 @@ pub(super) async fn kill(
         _ if job.admitted.is_none() => node.cancel(&id)?,
         _ => node.stop(&id),
     }
-    if caller.uid != job.uid {
-        node.cap_grace(&id);
-    }
     if body.signal.is_none_or(crate::container::ends_a_process) {
+        if caller.uid != job.uid {
+            node.cap_grace(&id);
+        }
         node.confirm_stop(&id).await?;
     }
     if let Some(patience) = body.wait {

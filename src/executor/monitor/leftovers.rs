@@ -11,7 +11,7 @@ use crate::units::Span;
 
 const IDLE_LIMIT: Span = Span::secs(5);
 const TOTAL_LIMIT: Span = Span::secs(300);
-/// Processes that use less than this part of one CPU, and wait for neither a CPU nor a disk, are idle.
+/// Processes that use less than this part of one CPU, and are not busy in another way, are idle.
 const IDLE_CPU: f64 = 0.02;
 /// An ending must fit one disk block, so it names only this many processes.
 const MOST_NAMED: usize = 3;
@@ -50,10 +50,16 @@ impl Leftovers {
     }
 }
 
-/// Whether any of these processes wants a CPU, or waits for a disk.
+/// Whether any of these processes wants a CPU, waits for a disk, or has output that nobody has taken yet.
 pub(super) fn any_is_busy(pids: &[i32]) -> bool {
     let mut stats = pids.iter().flat_map(|&pid| Process::new(pid)?.stat());
-    stats.any(|stat| matches!(stat.state, 'R' | 'D'))
+    stats.any(|stat| matches!(stat.state, 'R' | 'D') || is_writing(stat.pid))
+}
+
+fn is_writing(pid: i32) -> bool {
+    let call = std::fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap_or_default();
+    let number = call.split(' ').next().and_then(|word| word.parse().ok());
+    matches!(number, Some(libc::SYS_write | libc::SYS_writev))
 }
 
 /// Such as `2 processes ("gzip", "tee")`.

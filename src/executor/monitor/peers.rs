@@ -191,6 +191,7 @@ impl Monitor<'_> {
             Command::Typed(number) => Signal::from_named_raw(number)
                 .into_iter()
                 .for_each(|signal| self.note_signal(signal)),
+            Command::LimitGrace(most) => self.limit_grace(most),
             Command::Suspend => self.suspend(),
             Command::Resume => self.resume(),
             Command::FindReader { pipe } => self.reader_wanted = Some(pipe),

@@ -6,6 +6,7 @@ use rustix::process::{Pid, Signal};
 
 use crate::container::{GRACE_CAP, Reason, Service, ends_a_process};
 use crate::executor::protocol::Event;
+use crate::units::Span;
 
 use super::leftovers::{self, Leftovers};
 use super::{Main, Monitor};
@@ -117,6 +118,13 @@ impl Monitor<'_> {
         self.container.made.limits.grace.min(GRACE_CAP).0
     }
 
+    /// Holds the present stop, and any later one, to this grace.
+    pub(super) fn limit_grace(&mut self, most: Span) {
+        let grace = &mut self.container.made.limits.grace;
+        *grace = most.min(*grace);
+        self.kill_at = self.kill_at.map(|at| at.min(Instant::now() + most.0));
+    }
+
     fn main_has_succeeded(&self) -> bool {
         self.status.and_then(|status| status.exit_status()) == Some(0)
     }
@@ -139,8 +147,9 @@ impl Monitor<'_> {
         }
         let now = Instant::now();
         let cpu_seconds = || made.cgroup.usage().cpu_seconds.unwrap_or(0.0);
-        // Time under Ctrl-Z does not count as idle.
-        let counting = self.leftovers.take().filter(|_| !self.suspended);
+        // Time under Ctrl-Z, or spent waiting for whoever reads `run`'s output, does not count.
+        let is_paused = self.suspended || self.peers.streams.is_held_up();
+        let counting = self.leftovers.take().filter(|_| !is_paused);
         let mut leftovers = counting.unwrap_or_else(|| Leftovers::new(now, cpu_seconds()));
         if leftovers.due() <= now {
             let pids = self.processes();
@@ -173,7 +182,10 @@ impl Monitor<'_> {
     /// A job is not over while what its command left running is finishing, so cutting that short counts
     /// as it would for the command. If the command has failed, that failure stands.
     pub(super) fn stop(&mut self, reason: Reason, message: Option<String>, grace: Duration) {
-        let is_finishing = self.main_has_succeeded() && self.leftovers.is_some();
+        let is_finishing = self.main_has_succeeded()
+            && self.container.made.service == Service::Local
+            && self.kill_at.is_none()
+            && !self.processes().is_empty();
         if self.cause.is_none() && (!self.main_has_ended() || is_finishing) {
             self.cause = Some((reason, message));
         }
