@@ -82,8 +82,8 @@ fn memory_is_capped_for_a_pool_and_for_a_service_and_the_kill_says_so() {
     let ended = host.ended(&host.queue_with(json!({"pool": "a.b"}), hog));
     assert_eq!(ended["oom"]["limit"], "pool");
     assert_eq!(ended["oom"]["limit_bytes"], 32 << 20);
-    // With the file emptied, all of the node is the queue's again.
-    host.reload_pools("");
+    // With no rules, all of the node is the queue's again.
+    host.reload_pools("# No rules.");
     let ended = host.ended(&host.queue_with(json!({"pool": "a.b"}), hog));
     assert_eq!(ended["oom"]["limit"], "node");
 }

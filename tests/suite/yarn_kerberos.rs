@@ -324,7 +324,7 @@ mod slow {
         assert_eq!(bob.ask(&["fs", "-put", "labels", "/labels"]), "status 0");
         let conf_dir = cluster.path("conf");
         worker.host.reload(&format!(
-            "[yarn]\nconf-dir = {conf_dir:?}\n[node]\nlabels-file = \"hdfs:///labels\"\n"
+            "[yarn]\nconf-dir = {conf_dir:?}\nopen-logs = true\n[node]\nlabels-file = \"hdfs:///labels\"\n"
         ));
         until("the label from HDFS", || {
             worker.status()["labels"].to_string().contains("Secure")
