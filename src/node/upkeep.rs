@@ -163,19 +163,14 @@ impl Node {
                 .map_or(0, |ending| ending.finished_at_ms);
             // Even a surplus job stays a moment, for those who are waiting to hear of it. If it ended
             // while the agent was down, they are only now connecting again.
-            let finished_at_ms = match expired.len() < surplus {
-                true => finished_at_ms.max(agent_started_ms),
-                false => finished_at_ms,
+            let expires_at_ms = match expired.len() < surplus {
+                true => finished_at_ms.max(agent_started_ms) + 1000,
+                false => finished_at_ms + limits.keep_finished_for.0.as_millis() as u64,
             };
-            let life_ms = if expired.len() < surplus {
-                1000
-            } else {
-                limits.keep_finished_for.0.as_millis() as u64
-            };
-            if finished_at_ms + life_ms > now_ms() || expired.len() == MOST_EXPIRED_AT_ONCE {
+            if expires_at_ms > now_ms() || expired.len() == MOST_EXPIRED_AT_ONCE {
                 return (
                     expired,
-                    Some((finished_at_ms + life_ms).max(now_ms() + GATHER.as_millis() as u64)),
+                    Some(expires_at_ms.max(now_ms() + GATHER.as_millis() as u64)),
                 );
             }
             expired.push(id.clone());

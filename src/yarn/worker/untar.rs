@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use flate2::bufread::GzDecoder;
 
 use super::files::BUFFER_BYTES;
-use crate::yarn::environment::PLAIN_PATH;
+use crate::executor::PLAIN_PATH;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_COMPLAINT_BYTES: u64 = 2000;
